@@ -1,0 +1,106 @@
+"""What the runtime asks of a backend."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.backends.operators import Op, Shape
+from quantkit.errors import DataError, KernelError, QuantkitError
+
+Array = Any
+"""A NumPy array, or a device array with the same `shape`, `dtype`, `strides`, `transpose` and `reshape`."""
+
+Allocator = Callable[[Shape, str], NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One op bound to one row of the matrix. `kernel` is None for a view; `node` is for messages."""
+
+    op: Op
+    kernel: str | None
+    inputs: tuple[str, ...]
+    output: str
+    node: str
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Consecutive calls for one backend. Tensors that are not among `outputs` never leave it."""
+
+    calls: tuple[Call, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+    def shapes(self, input_shapes: Sequence[Shape]) -> dict[str, Shape]:
+        """The shape of every tensor, or a `DataError` that names the first node that does not fit."""
+        shapes = dict(zip(self.inputs, input_shapes, strict=True))
+        for call in self.calls:
+            try:
+                shapes[call.output] = call.op.output_shape(*(shapes[name] for name in call.inputs))
+            except DataError as error:
+                raise DataError(f"At {describe(call)}: {error.message}.", node=call.node or None) from None
+        return shapes
+
+
+class Program(Protocol):
+    """A prepared segment, safe to call from many threads at once.
+
+    Inputs have any strides, may be read-only, are never empty, and are left as they are. Outputs have
+    the strides that suit the backend, and no later call changes them. A CPU kernel that writes an
+    output takes its memory from `empty`, through which the tests put guard bytes round it.
+    """
+
+    def __call__(self, inputs: Sequence[Array], empty: Allocator = np.empty) -> list[Array]: ...
+
+
+class Backend(ABC):
+    """A loaded backend. Its constructor raises `BackendUnavailableError` if it cannot work here."""
+
+    name: str
+
+    @abstractmethod
+    def features(self) -> frozenset[str]:
+        """What this machine offers, in the words of the matrix's `requires`."""
+
+    @abstractmethod
+    def kernel_ids(self) -> frozenset[str]:
+        """Every kernel in the code, whether or not this machine can run it."""
+
+    @abstractmethod
+    def compile(self, segment: Segment, threads: int) -> Program:
+        """Do the work that needs no input shape, such as packing weights."""
+
+    def to_device(self, array: Array) -> Array:
+        """A host or device array, as this backend's programs take it."""
+        return array
+
+    def to_host(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array)
+
+
+def describe(call: Call) -> str:
+    return f"node {call.node!r} ({call.op.name})" if call.node else call.op.name
+
+
+@contextmanager
+def blame(call: Call, backend: str) -> Iterator[None]:
+    """Turn any failure inside into a typed error that names the node and the backend."""
+    try:
+        yield
+    except QuantkitError as error:
+        error.node, error.backend = error.node or call.node or None, error.backend or backend
+        raise
+    except Exception as error:
+        raise KernelError(
+            f"{call.kernel or backend} failed at {describe(call)}: {str(error) or type(error).__name__}",
+            node=call.node or None,
+            backend=backend,
+        ) from error

@@ -1,0 +1,51 @@
+"""When tensors die, and how to fit them into one arena."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+CACHED_SHAPES = 16
+"""How many sets of input shapes a program keeps a plan for, so that memory stays bounded."""
+
+ALIGNMENT = 64
+
+
+def last_uses(reads: Sequence[Iterable[str]], keep: Iterable[str]) -> list[list[str]]:
+    """For each step, the tensors that it reads and that nothing needs afterwards."""
+    last = {name: index for index, names in enumerate(reads) for name in names}
+    for name in keep:
+        last.pop(name, None)
+    finished: list[list[str]] = [[] for _ in reads]
+    for name, index in last.items():
+        finished[index].append(name)
+    return finished
+
+
+class Lifetime(NamedTuple):
+    """`size` bytes, needed from step `first` to step `last` inclusive."""
+
+    size: int
+    first: int
+    last: int
+
+
+def assign_offsets(buffers: Sequence[Lifetime]) -> tuple[list[int], int]:
+    """Aligned offsets at which no two live buffers overlap, and the arena's size.
+
+    Each takes the lowest gap that fits, which tends to be the memory that is still in cache.
+    """
+    offsets, total = [0] * len(buffers), 0
+    live: list[tuple[int, int, int]] = []
+    for index in sorted(range(len(buffers)), key=lambda i: buffers[i].first):
+        size, first, last = buffers[index]
+        size = -(-size // ALIGNMENT) * ALIGNMENT
+        live = sorted(block for block in live if block[2] >= first)
+        offset = 0
+        for start, end, _ in live:
+            if start - offset >= size:
+                break
+            offset = end
+        live.append((offset, offset + size, last))
+        offsets[index], total = offset, max(total, offset + size)
+    return offsets, total

@@ -1,0 +1,54 @@
+"""The simplest way to be a backend: one Python call for each step."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from quantkit.backends.interface import Allocator, Array, Backend, Call, Program, Segment, blame
+from quantkit.backends.memory import CACHED_SHAPES, last_uses
+from quantkit.backends.operators import Op, Shape
+from quantkit.backends.views import Reshape, Transpose
+
+Kernel = Callable[[Sequence[Array], Shape, Allocator], Array]
+"""Computes an output of the given shape from inputs whose shapes are already checked."""
+
+
+class StepwiseBackend(Backend):
+    @abstractmethod
+    def prepare(self, kernel: str, op: Op, threads: int) -> Kernel: ...
+
+    def reshape(self, array: Array, shape: Shape) -> Array:
+        """A view where the strides allow one, and otherwise a copy."""
+        return array.reshape(shape)
+
+    def compile(self, segment: Segment, threads: int) -> Program:
+        kernels = [self._kernel_for(call, threads) for call in segment.calls]
+        finished = last_uses([call.inputs for call in segment.calls], keep=segment.outputs)
+        steps = list(zip(segment.calls, kernels, finished, strict=True))
+        shapes_for = lru_cache(CACHED_SHAPES)(segment.shapes)
+
+        def run(inputs: Sequence[Array], empty: Allocator = np.empty) -> list[Array]:
+            shapes = shapes_for(tuple(array.shape for array in inputs))
+            values = dict(zip(segment.inputs, inputs, strict=True))
+            for call, kernel, dead in steps:
+                with blame(call, self.name):
+                    values[call.output] = kernel([values[n] for n in call.inputs], shapes[call.output], empty)
+                for name in dead:
+                    del values[name]
+            return [values[name] for name in segment.outputs]
+
+        return run
+
+    def _kernel_for(self, call: Call, threads: int) -> Kernel:
+        match call.op:
+            case Transpose(perm=perm):
+                return lambda inputs, shape, empty: inputs[0].transpose(perm)
+            case Reshape():
+                return lambda inputs, shape, empty: self.reshape(inputs[0], shape)
+        assert call.kernel is not None
+        with blame(call, self.name):
+            return self.prepare(call.kernel, call.op, threads)

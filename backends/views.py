@@ -1,0 +1,45 @@
+"""Ops that only re-address values. Every backend takes them, so they have no rows in the matrix."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from quantkit.backends.operators import Preserving, Shape
+from quantkit.errors import DataError
+
+ShapeRule = Callable[[Sequence[Shape]], Sequence[int]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Transpose(Preserving):
+    name = "transpose"
+    perm: tuple[int, ...]
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        if len(shapes[0]) != len(self.perm):
+            raise DataError(f"the permutation {self.perm} does not fit shape {shapes[0]}")
+        return tuple(shapes[0][axis] for axis in self.perm)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reshape(Preserving):
+    """Reshapes the first input, in logical row-major order. Further inputs lend only their shapes.
+
+    `rule` maps the shapes of all inputs to the new shape, in which one size may be -1.
+    """
+
+    name = "reshape"
+    rule: ShapeRule
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        target, count = tuple(self.rule(shapes)), math.prod(shapes[0])
+        known = math.prod(size for size in target if size != -1)
+        shape = tuple(count // known if size == -1 and known else size for size in target)
+        if math.prod(shape) != count or min(shape, default=0) < 0:
+            raise DataError(f"shape {shapes[0]} cannot be reshaped to {target}")
+        return shape
+
+
+View = Transpose | Reshape

@@ -1,0 +1,114 @@
+# What each backend can do. Dispatch, the quantizer, the tests, the report and the docs all read this file,
+# and nothing else knows it. docs/capability-matrix.md describes the format.
+
+dtypes: [uint8, int8]
+
+# The facts of each op that a kernel's conditions can test, with their possible values.
+ops:
+  conv:
+    <<: &weighted
+      output: &any_output [uint8, int8, float32]
+      weights: [int8, uint8]
+      weight_zero_point: &flag [false, true]
+      residual: [none, uint8, int8]
+      accumulator_bound: number
+    spatial_dims: number
+    grouping: [dense, depthwise, grouped]
+  fc: *weighted
+  max_pool: &pooling {spatial_dims: number, dilated: *flag, whole: *flag}
+  avg_pool: {<<: *pooling, output: *any_output}
+  add: {output: *any_output}
+  concat: {output: [uint8, int8]}
+  quantize: {per_axis: *flag}
+  dequantize: {per_axis: *flag}
+  requantize: {output: [uint8, int8]}
+  compare: {per_axis: *flag}
+  conv_transpose: {}
+  matmul: {}
+  mul: {}
+  lookup: {}
+  resize: {}
+
+backends:
+  reference: {device: cpu, summary: plain NumPy; the oracle for the others}
+  native: {device: cpu, summary: quantkit's own C++ kernels}
+  onednn: {device: cpu, summary: the oneDNN library}
+  cuda: {device: cuda, summary: "quantkit's own CUDA kernels; compiled and emulated, not run on a GPU"}
+
+# The order in which backend="auto" tries kernels, the fastest first.
+auto: ["native.*"]
+
+# One row is one kernel. Within a backend, the first row that matches wins.
+kernels:
+  - id: reference.conv
+    op: conv
+    dtypes: &both [uint8, int8]
+    where:
+      accumulator_bound: &fits_int32
+        max: 2147483647
+        reason: the accumulator could overflow int32
+  - {id: reference.fc, op: fc, dtypes: *both, where: {accumulator_bound: *fits_int32}}
+  - {id: reference.max_pool, op: max_pool, dtypes: *both}
+  - {id: reference.avg_pool, op: avg_pool, dtypes: *both}
+  - {id: reference.add, op: add, dtypes: *both}
+  - {id: reference.concat, op: concat, dtypes: *both}
+  - {id: reference.quantize, op: quantize, dtypes: *both}
+  - {id: reference.dequantize, op: dequantize, dtypes: *both}
+  - {id: reference.requantize, op: requantize, dtypes: *both}
+  - {id: reference.compare, op: compare, dtypes: *both}
+
+# Every cell without a kernel, and why.
+gaps:
+  - {backend: reference, op: conv_transpose, dtypes: *both, reason: &unwritten no integer kernel is written for it yet}
+  - {backend: reference, op: matmul, dtypes: *both, reason: *unwritten}
+  - {backend: reference, op: mul, dtypes: *both, reason: *unwritten}
+  - {backend: reference, op: lookup, dtypes: *both, reason: *unwritten}
+  - {backend: reference, op: resize, dtypes: *both, reason: *unwritten}
+
+  - {backend: native, op: conv_transpose, dtypes: *both, reason: *unwritten}
+  - {backend: native, op: matmul, dtypes: *both, reason: *unwritten}
+  - {backend: native, op: mul, dtypes: *both, reason: *unwritten}
+  - {backend: native, op: lookup, dtypes: *both, reason: *unwritten}
+  - {backend: native, op: resize, dtypes: *both, reason: *unwritten}
+  - {backend: native, op: conv, dtypes: *both, reason: *unwritten}
+  - {backend: native, op: fc, dtypes: *both, reason: *unwritten}
+  - {backend: native, op: max_pool, dtypes: *both, reason: *unwritten}
+  - {backend: native, op: avg_pool, dtypes: *both, reason: *unwritten}
+  - {backend: native, op: add, dtypes: *both, reason: *unwritten}
+  - {backend: native, op: concat, dtypes: *both, reason: *unwritten}
+  - {backend: native, op: quantize, dtypes: *both, reason: *unwritten}
+  - {backend: native, op: dequantize, dtypes: *both, reason: *unwritten}
+  - {backend: native, op: requantize, dtypes: *both, reason: *unwritten}
+  - {backend: native, op: compare, dtypes: *both, reason: *unwritten}
+
+  - {backend: onednn, op: conv_transpose, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: matmul, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: mul, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: lookup, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: resize, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: conv, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: fc, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: max_pool, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: avg_pool, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: add, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: concat, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: quantize, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: dequantize, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: requantize, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: compare, dtypes: *both, reason: *unwritten}
+
+  - {backend: cuda, op: conv_transpose, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: matmul, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: mul, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: lookup, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: resize, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: conv, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: fc, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: max_pool, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: avg_pool, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: add, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: concat, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: quantize, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: dequantize, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: requantize, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: compare, dtypes: *both, reason: *unwritten}

@@ -1,0 +1,131 @@
+"""The one place that answers: can this backend run this op?"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module, resources
+from typing import Any
+
+import numpy as np
+
+from quantkit.backends.interface import Backend
+from quantkit.capabilities.rows import Condition, FactValue, KernelRow, Tables
+from quantkit.capabilities.schema import parse_matrix
+from quantkit.errors import BackendUnavailableError, OptionError
+
+
+@dataclass(frozen=True)
+class Support:
+    """Truthy if the matrix has a kernel, on any machine alike. `reason` says why not."""
+
+    reason: str | None
+    _rows: tuple[KernelRow, ...] = field(default=(), repr=False)
+    _runs_here: Callable[[KernelRow], bool] = field(default=lambda row: False, repr=False, compare=False)
+
+    def __bool__(self) -> bool:
+        return bool(self._rows)
+
+    @property
+    def conditions(self) -> tuple[Condition, ...]:
+        """The limits that hold whichever of the kernels runs."""
+        first = self._rows[0].conditions if self._rows else ()
+        return tuple(limit for limit in first if all(limit in row.conditions for row in self._rows))
+
+    @property
+    def available(self) -> bool:
+        """Whether one of the kernels runs on this machine. Asking loads the backend."""
+        return any(map(self._runs_here, self._rows))
+
+
+class Matrix:
+    """What each backend can do. `supports` is the public part."""
+
+    def __init__(self, tables: Tables) -> None:
+        self.tables = tables
+        self.loaded: dict[str, Backend] = {}
+        self._lock = threading.RLock()
+
+    def supports(self, op: str, backend: str, dtype: Any, **facts: FactValue) -> Support:
+        """Whether `backend` has a kernel for `op` on activations of `dtype`, given the facts named."""
+        dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+        self.require_known(backend)
+        self._check_facts(op, facts)
+        if rows := self.matching(op, backend, dtype, facts):
+            return Support(None, rows, lambda row: self.obstacle(row) is None)
+        return Support(self.objection(op, backend, dtype, facts))
+
+    def rows(self, op: str, backend: str, dtype: str) -> tuple[KernelRow, ...]:
+        """The kernels of one cell, in order of preference."""
+        kernels = self.tables.kernels
+        return tuple(
+            row for row in kernels if row.op == op and dtype in row.dtypes and row.backend == backend
+        )
+
+    def matching(
+        self, op: str, backend: str, dtype: str, facts: Mapping[str, FactValue]
+    ) -> tuple[KernelRow, ...]:
+        return tuple(row for row in self.rows(op, backend, dtype) if not row.broken(facts))
+
+    def objection(self, op: str, backend: str, dtype: str, facts: Mapping[str, FactValue]) -> str:
+        """Why no row matches: what stops the rows that come closest, or the reason for the gap."""
+        if broken := [row.broken(facts) for row in self.rows(op, backend, dtype)]:
+            fewest = min(map(len, broken))
+            closest = (limit for limits in broken if len(limits) == fewest for limit in limits)
+            return "; ".join(dict.fromkeys(f"{c.reason} ({c.fact} is {facts[c.fact]})" for c in closest))
+        if op not in self.tables.ops:
+            return f"quantkit has no integer kernels for {op}"
+        if dtype not in self.tables.dtypes:
+            return f"quantkit's kernels take {' and '.join(self.tables.dtypes)} activations, not {dtype}"
+        for gap in self.tables.gaps:
+            if (gap.backend, gap.op) == (backend, op) and dtype in gap.dtypes:
+                return gap.reason
+        return self.tables.backends[backend].default_gap or "the capability matrix lists no such kernel"
+
+    def obstacle(self, row: KernelRow) -> str | None:
+        """Why this machine cannot run the kernel, or None if it can."""
+        try:
+            missing = row.requires - self.backend(row.backend).features()
+        except BackendUnavailableError as error:
+            return error.message
+        return (
+            f"{row.id} needs {', '.join(sorted(missing))}, which is not available here" if missing else None
+        )
+
+    def backend_names(self) -> tuple[str, ...]:
+        return tuple(self.tables.backends)
+
+    def require_known(self, backend: str) -> None:
+        if backend not in self.tables.backends:
+            known = ", ".join(self.backend_names())
+            raise BackendUnavailableError(
+                f"There is no backend {backend!r}; use one of {known}.", backend=backend
+            )
+
+    def backend(self, name: str) -> Backend:
+        """The backend itself, loaded on first use, or a `BackendUnavailableError`."""
+        self.require_known(name)
+        with self._lock:
+            if name not in self.loaded:
+                self.loaded[name] = import_module(f"quantkit.backends.{name}").load()
+            return self.loaded[name]
+
+    def _check_facts(self, op: str, facts: Mapping[str, FactValue]) -> None:
+        domains = self.tables.ops.get(op)
+        for name, value in facts.items() if domains is not None else ():
+            assert domains is not None
+            if name not in domains:
+                raise OptionError(f"{op} has no fact {name!r}; its facts are {', '.join(domains) or 'none'}.")
+            domain = domains[name]
+            if not (isinstance(value, int | np.integer) if domain is None else value in domain):
+                raise OptionError(
+                    f"{name} is {value!r}; use {'a whole number' if domain is None else list(domain)}."
+                )
+
+
+@cache
+def capabilities() -> Matrix:
+    """The capability matrix: `capabilities().supports("conv", "native", "uint8")`."""
+    return Matrix(parse_matrix((resources.files("quantkit") / "capability_matrix.yaml").read_text("utf-8")))

@@ -1,0 +1,95 @@
+"""The records of the matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+FactValue = str | int | bool
+
+FactDomain = tuple[FactValue, ...] | None
+"""The values that a fact can take, or None for any whole number."""
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A limit on one fact of an op, with the reason that the user reads when it is broken."""
+
+    fact: str
+    reason: str
+    one_of: tuple[FactValue, ...] | None = None
+    min: int | None = None
+    max: int | None = None
+    multiple_of: int | None = None
+
+    def holds(self, value: Any) -> bool:
+        return (
+            (self.one_of is None or value in self.one_of)
+            and (self.min is None or value >= self.min)
+            and (self.max is None or value <= self.max)
+            and (self.multiple_of is None or value % self.multiple_of == 0)
+        )
+
+    @property
+    def rule(self) -> str:
+        limits = {
+            "is": None if self.one_of is None else " or ".join(str(value).lower() for value in self.one_of),
+            "is at least": self.min,
+            "is at most": self.max,
+            "is a multiple of": self.multiple_of,
+        }
+        stated = (f"{words} {limit}" for words, limit in limits.items() if limit is not None)
+        return f"{self.fact} {' and '.join(stated)}"
+
+    def __str__(self) -> str:
+        return f"{self.rule}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class KernelRow:
+    id: str
+    op: str
+    dtypes: tuple[str, ...]
+    requires: frozenset[str] = frozenset()
+    conditions: tuple[Condition, ...] = ()
+    max_error: int = 0
+    error_reason: str = ""
+
+    @property
+    def backend(self) -> str:
+        return self.id.partition(".")[0]
+
+    def broken(self, facts: Mapping[str, FactValue]) -> tuple[Condition, ...]:
+        """The conditions that `facts` break. A fact that is not given breaks none."""
+        return tuple(c for c in self.conditions if c.fact in facts and not c.holds(facts[c.fact]))
+
+
+@dataclass(frozen=True)
+class Gap:
+    backend: str
+    op: str
+    dtypes: tuple[str, ...]
+    reason: str
+
+
+@dataclass(frozen=True)
+class BackendRow:
+    """`default_gap` is a plug-in's reason for every cell that it does not mention."""
+
+    name: str
+    summary: str
+    device: str = "cpu"
+    default_gap: str = ""
+
+
+@dataclass(frozen=True)
+class Tables:
+    """All that a matrix file states. `auto` holds patterns of kernel ids, the fastest first."""
+
+    dtypes: tuple[str, ...]
+    ops: Mapping[str, Mapping[str, FactDomain]]
+    backends: Mapping[str, BackendRow]
+    auto: tuple[str, ...]
+    kernels: tuple[KernelRow, ...]
+    gaps: tuple[Gap, ...]

@@ -1,0 +1,1 @@
+../capability_matrix.yaml

@@ -1,0 +1,84 @@
+"""Everything that quantkit raises or warns about."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+
+class QuantkitError(Exception):
+    """A bad model, bad data, or a backend that cannot do what was asked.
+
+    `code` is stable and meant for programs; `node` and `backend` are None where none is involved.
+    """
+
+    code: ClassVar[str] = "error"
+
+    def __init__(self, message: str, *, node: str | None = None, backend: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.node = node
+        self.backend = backend
+
+    @property
+    def cause(self) -> BaseException | None:
+        """The lower-level exception behind this one, if any."""
+        return self.__cause__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses have required keywords, which the default of calling the constructor would lose.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
+
+class UnsupportedOperatorError(QuantkitError):
+    """The capability matrix has no kernel for this op, dtype and parameters on this backend."""
+
+    code = "unsupported_operator"
+
+    def __init__(
+        self, message: str, *, op: str, backend: str, dtype: str, reason: str, node: str | None = None
+    ) -> None:
+        super().__init__(message, node=node, backend=backend)
+        self.op = op
+        self.dtype = dtype
+        self.reason = reason
+
+
+class BackendUnavailableError(QuantkitError):
+    """The backend is unknown, not installed, or lacks its hardware."""
+
+    code = "backend_unavailable"
+
+
+class ModelError(QuantkitError):
+    """The model cannot be read, is invalid, or cannot be saved."""
+
+    code = "bad_model"
+
+
+class DataError(QuantkitError):
+    """Inputs or calibration data do not fit the model or the operator."""
+
+    code = "bad_data"
+
+
+class KernelError(QuantkitError):
+    """A kernel failed while it was prepared or run."""
+
+    code = "kernel_failed"
+
+
+class OptionError(QuantkitError, ValueError):
+    """An argument or environment variable has a value that means nothing."""
+
+    code = "bad_option"
+
+
+class FallbackWarning(UserWarning):
+    """Work left the backend that was asked for, or data was converted on the way."""
+
+
+def one_of(option: str, value: object, choices: tuple[str, ...]) -> str:
+    """Return `value`, or raise an error that lists what `option` accepts."""
+    if not isinstance(value, str) or value not in choices:
+        raise OptionError(f"{option} is {value!r}; use one of {', '.join(map(repr, choices))}.")
+    return value
