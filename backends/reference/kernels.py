@@ -45,14 +45,14 @@ def _finish(op: ops.Weighted, products: Tensor, channel_axis: int, residual: Ten
 
 def conv(op: ops.Conv, x: Tensor, residual: Tensor | None = None) -> Tensor:
     batch, per_group = len(x), op.weights.shape[1]
-    weights = _exact(op.weights, op.w).reshape(op.groups, -1, *op.weights.shape[1:])
-    products = reduce(
-        np.add,
-        (
-            np.ascontiguousarray(weights[:, :, :, *tap]) @ seen.reshape(batch, op.groups, per_group, -1)
-            for tap, seen in _taps(_exact(x, op.x), op.window.place(x.shape), fill=0)
-        ),
+    grouped = _exact(op.weights, op.w).reshape(op.groups, -1, *op.weights.shape[1:])
+    weights = np.moveaxis(grouped, (0, 1, 2), (-3, -2, -1))
+    taps = _taps(_exact(x, op.x), op.window.place(x.shape), fill=0)
+    per_tap = (
+        np.ascontiguousarray(weights[tap]) @ seen.reshape(batch, op.groups, per_group, -1)
+        for tap, seen in taps
     )
+    products = reduce(np.add, per_tap)
     return _finish(op, products.reshape(op.output_shape(x.shape)), 1, residual)
 
 
