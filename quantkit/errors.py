@@ -67,6 +67,17 @@ class KernelError(QuantkitError):
     code = "kernel_failed"
 
 
+class BudgetError(QuantkitError):
+    """An accuracy budget was not met. `model` is the best one found, and `achieved` its figure."""
+
+    code = "budget_unmet"
+
+    def __init__(self, message: str, *, model: Any, achieved: float) -> None:
+        super().__init__(message)
+        self.model = model
+        self.achieved = achieved
+
+
 class OptionError(QuantkitError, ValueError):
     """An argument or environment variable has a value that means nothing."""
 

@@ -19,7 +19,13 @@ Build = Callable[..., Case]
 
 
 def _case(
-    sample: Sampler, label: str, kind: Callable[..., Weighted], shape: Shape, weights: Shape, **changes: Any
+    sample: Sampler,
+    label: str,
+    kind: Callable[..., Weighted],
+    shape: Shape,
+    weights: Shape,
+    /,
+    **changes: Any,
 ) -> Case:
     """Random weights, with an output scale at which few results saturate."""
     channels, depth = weights[0], math.prod(weights[1:])

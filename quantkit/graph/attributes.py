@@ -1,0 +1,96 @@
+"""What ONNX nodes mean, in the backends' terms, across opsets."""
+
+from __future__ import annotations
+
+import math
+
+from quantkit.backends.encoding import Clip
+from quantkit.backends.window import AutoPad, Window
+from quantkit.errors import ModelError
+from quantkit.graph.model import Graph, Node
+
+WINDOWED = {"Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "MaxPool", "AveragePool", "LpPool"}
+MAX_WINDOW = 1 << 20
+
+_AUTO_PADS: dict[str, AutoPad] = {
+    "": "none",
+    "NOTSET": "none",
+    "VALID": "none",
+    "SAME_UPPER": "same_upper",
+    "SAME_LOWER": "same_lower",
+}
+
+
+def invalid(node: Node, problem: str) -> ModelError:
+    return ModelError(
+        f"Node {node.name!r} ({node.op_type}) {problem}; export the model again.", node=node.name
+    )
+
+
+def check_window(node: Node) -> None:
+    for name, least in (("kernel_shape", 1), ("strides", 1), ("dilations", 1), ("pads", 0)):
+        if not all(least <= value <= MAX_WINDOW for value in node.get(name, ())):
+            raise invalid(node, f"has {name} {node.get(name)}, outside {least} to {MAX_WINDOW}")
+    if node.get("group", 1) < 1:
+        raise invalid(node, f"has {node.get('group')} groups")
+    if node.get("auto_pad", "") not in _AUTO_PADS:
+        raise invalid(node, f"has the unknown auto_pad {node.get('auto_pad')!r}")
+
+
+def window_of(node: Node, weight_shape: tuple[int, ...] | None = None) -> Window:
+    """The window of a pooling node, or of a convolution with weights of this shape."""
+    kernel = tuple(node.get("kernel_shape", ()) if weight_shape is None else weight_shape[2:])
+    rank, mode = len(kernel), node.get("auto_pad", "")
+    strides, dilations = (tuple(node.get(name, (1,) * rank)) for name in ("strides", "dilations"))
+    explicit = mode in ("", "NOTSET")
+    pads = node.get("pads", (0,) * 2 * rank) if explicit else (0,) * 2 * rank
+    sizes = (len(strides), len(dilations), len(pads) / 2)
+    if (
+        not all(kernel)
+        or sizes != (rank,) * 3
+        or not rank
+        or tuple(node.get("kernel_shape", kernel)) != kernel
+    ):
+        raise invalid(node, f"has attributes that do not fit a kernel of shape {kernel}")
+    pairs = tuple(zip(pads[:rank], pads[rank:], strict=True))
+    return Window(
+        kernel, strides, dilations, pairs, _AUTO_PADS[mode], explicit and bool(node.get("ceil_mode", 0))
+    )
+
+
+def pooling_window(node: Node, graph: Graph) -> Window | None:
+    """The window of any node that pools, a ReduceMean over exactly the spatial axes included; else None."""
+    if node.kind in ("MaxPool", "AveragePool"):
+        return window_of(node)
+    rank = graph.type_of(node.input(0)).rank
+    if rank is None or rank < 3:
+        return None
+    if node.kind == "ReduceMean":
+        axes = integers(node, graph, "axes", 1)
+        spatial = axes is not None and sorted(axis % rank for axis in axes) == list(range(2, rank))
+        return Window.covering(rank - 2) if spatial else None
+    return Window.covering(rank - 2) if node.kind in ("GlobalAveragePool", "GlobalMaxPool") else None
+
+
+def integers(node: Node, graph: Graph, attribute: str, index: int) -> tuple[int, ...] | None:
+    """An attribute in old opsets and an input in new ones: () if absent, None if computed."""
+    if not node.input(index):
+        return tuple(node.get(attribute, ()))
+    value = graph.constants.get(node.input(index))
+    return None if value is None else tuple(int(item) for item in value.reshape(-1))
+
+
+def clip_of(node: Node, graph: Graph) -> Clip | None:
+    """The limits of a Relu, or of a Clip whose limits are constant; else None."""
+    if node.kind == "Relu":
+        return 0.0, math.inf
+    if node.kind != "Clip":
+        return None
+    limits = [node.get("min", -math.inf), node.get("max", math.inf)]
+    for side in (0, 1):
+        if name := node.input(side + 1):
+            if name not in graph.constants or graph.constants[name].size != 1:
+                return None
+            limits[side] = float(graph.constants[name].item())
+    low, high = limits
+    return (low, high) if low <= high else None

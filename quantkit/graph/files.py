@@ -1,0 +1,37 @@
+"""Writing files so that a failure loses nothing."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from quantkit.errors import ModelError, QuantkitError
+
+
+@contextmanager
+def atomic_write(path: str | os.PathLike[str], error: type[QuantkitError] = ModelError) -> Iterator[BinaryIO]:
+    """A file that replaces `path` only once it is whole and on disk. An OS failure is raised as `error`."""
+    try:
+        target = Path(os.path.realpath(path))
+        if target.exists() and not target.is_file():
+            raise error(f"Cannot write {path}: it is not a regular file. Give a file name.")
+        draft = target.with_name(f".quantkit-{secrets.token_hex(6)}.tmp")
+        try:
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as cause:
+        raise error(
+            f"Cannot write {path}: {cause.strerror or cause}. Any earlier file there is unchanged; "
+            "check that the folder exists, is writable and has room."
+        ) from cause

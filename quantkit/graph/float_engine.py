@@ -1,0 +1,156 @@
+"""ONNX Runtime, for calibration and for the nodes that stay in float, and for nothing else."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import onnx
+
+from quantkit.backends.cores import available_cores
+from quantkit.errors import DataError, KernelError, ModelError
+from quantkit.graph.model import Graph, Node
+from quantkit.graph.padding import spell_out_dilated_padding
+from quantkit.graph.saving import assemble, external_tensor, fits_in_proto, split_by_size
+from quantkit.graph.tensors import TensorType
+
+_QUICK_SECONDS = 0.1
+
+_SETTINGS = {
+    "session.intra_op.allow_spinning": "0",  # Its idle threads would take the cores from our kernels.
+    # Its own int8 kernels saturate on some CPUs, and it may drop a Q that the file has.
+    "session.disable_quant_qdq": "1",
+    "session.disable_double_qdq_remover": "1",
+    "session.x64quantprecision": "1",
+}
+
+
+@cache
+def onnxruntime() -> ModuleType:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    return onnxruntime  # type: ignore[no-any-return]
+
+
+class FloatEngine:
+    """Computes `outputs` with some of a graph's nodes: by default, all that those depend on.
+
+    `inputs` lists what the nodes read from elsewhere; `graph.types` must know their dtypes.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        outputs: Sequence[str],
+        nodes: Sequence[Node] | None = None,
+        *,
+        threads: int | None = None,
+        optimize: bool = True,
+    ) -> None:
+        chosen = list(graph.ancestors(outputs) if nodes is None else nodes)
+        made = {name for node in chosen for name in node.outputs}
+        reads = dict.fromkeys([*(name for node in chosen for name in node.reads), *outputs])
+        self.inputs = tuple(name for name in reads if name not in made and name not in graph.constants)
+        self.outputs = tuple(outputs)
+        constants = {name: graph.constants[name] for name in reads if name in graph.constants}
+        self._part = Graph(chosen, constants, self._shell(graph), graph.types)
+        spell_out_dilated_padding(self._part)
+        self._threads, self._optimize = threads or available_cores(), optimize
+        self._quick_up_to = -1
+        self._open()
+
+    def __call__(self, feeds: Mapping[str, Any]) -> list[Any]:
+        if self._process != os.getpid():
+            self._abandon()
+            self._open()
+        inputs = {name: feeds[name] for name in self.inputs}
+        size, start = sum(getattr(value, "size", 0) for value in inputs.values()), time.monotonic()
+        try:
+            if size <= self._quick_up_to or threading.current_thread() is not threading.main_thread():
+                results = self._session.run(self.outputs, inputs)
+            else:
+                results = self._run_interruptibly(inputs)
+        except Exception as error:
+            if type(error).__name__ == "InvalidArgument" or "shape" in str(error).lower():
+                raise DataError(f"The inputs do not fit the model: {error}", backend="float") from error
+            raise KernelError(f"The float engine failed: {error}", backend="float") from error
+        quick = time.monotonic() - start < _QUICK_SECONDS
+        self._quick_up_to = max(size, self._quick_up_to) if quick else min(size - 1, self._quick_up_to)
+        return list(results)
+
+    def output_types(self) -> dict[str, TensorType]:
+        """The dtypes of the tensor outputs, which the engine knows even for ops that onnx does not."""
+        elements = {f"tensor({name.lower()})": code for name, code in onnx.TensorProto.DataType.items()}
+        return {
+            output.name: TensorType(np.dtype(onnx.helper.tensor_dtype_to_np_dtype(elements[output.type])))
+            for output in self._session.get_outputs()
+            if output.type in elements
+        }
+
+    def _run_interruptibly(self, inputs: Mapping[str, Any]) -> Any:
+        """Python sees Ctrl-C only between its own instructions, so wait here while another thread runs."""
+        options = onnxruntime().RunOptions()
+        with ThreadPoolExecutor(1) as worker:
+            try:
+                return worker.submit(self._session.run, self.outputs, inputs, options).result()
+            finally:
+                options.terminate = True
+
+    def _shell(self, graph: Graph) -> onnx.ModelProto:
+        opsets, declared = graph.shell.opset_import, graph.signature.inputs
+        needed = onnx.helper.find_min_ir_version_for(list(opsets), ignore_unknown=True)
+        shell = onnx.ModelProto(ir_version=max(needed, 7), opset_import=opsets)
+        shell.graph.name = "float"
+        for name in self.inputs:
+            # Inferred sizes are only hints, and the engine would enforce them.
+            kind = graph.type_of(name)
+            loose = TensorType(kind.dtype, kind.shape and (None,) * len(kind.shape), kind.container)
+            shell.graph.input.append(declared.get(name, loose).to_value_info(name))
+        shell.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.outputs)
+        return shell
+
+    def _open(self) -> None:
+        ort, part = onnxruntime(), self._part
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = self._threads
+        options.log_severity_level = 4
+        if not self._optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        for key, value in _SETTINGS.items():
+            options.add_session_config_entry(key, value)
+        embedded, lent = (
+            (part.constants, {}) if fits_in_proto(part.constants) else split_by_size(part.constants)
+        )
+        model = assemble(part.shell, part.nodes, embedded)
+        if lent:
+            model.graph.initializer.extend(
+                external_tensor(name, array, "lent") for name, array in lent.items()
+            )
+            self._lent = [
+                ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array)) for array in lent.values()
+            ]
+            options.add_external_initializers(list(lent), self._lent)
+        try:
+            self._session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        except Exception as error:
+            raise ModelError(
+                f"ONNX Runtime, which runs the float nodes, refuses the model: {error}"
+            ) from error
+        self._process = os.getpid()
+
+    def _abandon(self) -> None:
+        """After a fork the session's threads are gone, and freeing it would wait for them for ever."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
+
+    def __del__(self) -> None:
+        if getattr(self, "_process", os.getpid()) != os.getpid():
+            self._abandon()

@@ -1,0 +1,63 @@
+"""The onnx package's shape inference and opset conversion, run without the weights."""
+
+from __future__ import annotations
+
+import onnx
+import onnx.version_converter
+
+from quantkit.errors import ModelError
+from quantkit.graph.loading import from_proto
+from quantkit.graph.model import Graph
+from quantkit.graph.saving import assemble, split_by_size
+from quantkit.graph.tensors import TensorType
+
+
+def infer_types(graph: Graph) -> None:
+    """Fill `graph.types` from the inputs alone: the shapes that a file declares elsewhere are often stale."""
+    skeleton = _skeleton(graph)
+    declared = {value.name: TensorType.from_proto(value.type) for value in skeleton.graph.output}
+    del skeleton.graph.output[:]
+    try:
+        inferred = onnx.shape_inference.infer_shapes(skeleton, data_prop=True).graph
+    except Exception as error:
+        raise ModelError(f"The model's shapes or types are inconsistent: {error}") from error
+    values = (*inferred.input, *inferred.value_info)
+    graph.types = {value.name: TensorType.from_proto(value.type) for value in values}
+    for name, kind in declared.items():
+        if graph.type_of(name) == TensorType():
+            graph.types[name] = kind
+
+
+def upgrade_opset(graph: Graph, opset: int) -> None:
+    """Raise the default domain to `opset`, unless it is there already."""
+    if graph.opset >= opset:
+        return
+    if graph.opset:
+        try:
+            converted = from_proto(onnx.version_converter.convert_version(_skeleton(graph), opset))
+        except Exception as error:
+            raise ModelError(
+                f"The model cannot be converted from opset {graph.opset} to {opset} ({error}); "
+                f"export it at opset {opset} or later."
+            ) from error
+        graph.nodes, graph.constants = converted.nodes, graph.constants | converted.constants
+        graph.forget_names()
+        graph.prune()
+    others = [entry for entry in graph.shell.opset_import if entry.domain]
+    standard = onnx.helper.make_opsetid("", opset)
+    del graph.shell.opset_import[:]
+    graph.shell.opset_import.extend([standard, *others])
+    graph.shell.ir_version = max(graph.shell.ir_version, onnx.helper.find_min_ir_version_for([standard]))
+
+
+def _skeleton(graph: Graph) -> onnx.ModelProto:
+    """The model with its large weights as inputs, so that its size does not matter."""
+    small, large = split_by_size(graph.constants)
+    model = assemble(graph.shell, graph.nodes, small)
+    types = {**graph.signature.inputs, **{name: graph.type_of(name) for name in large}}
+    del model.graph.input[:]
+    model.graph.input.extend(kind.to_value_info(name) for name, kind in types.items())
+    for output in model.graph.output:
+        if output.type.HasField("tensor_type"):
+            output.type.tensor_type.ClearField("shape")
+    return model

@@ -1,0 +1,211 @@
+"""From ONNX to a checked `Graph`."""
+
+from __future__ import annotations
+
+import heapq
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import Message
+from numpy.typing import NDArray
+
+from quantkit.errors import ModelError
+from quantkit.graph.attributes import WINDOWED, check_window
+from quantkit.graph.model import Graph, Node, bodies
+from quantkit.graph.reading import external_bytes, read_file, read_tensor
+
+MIN_OPSET = 7
+MAX_NODES = 1_000_000
+MAX_NESTING = 24
+
+M = TypeVar("M", bound=Message)
+
+
+@runtime_checkable
+class HasOnnx(Protocol):
+    def to_onnx(self) -> onnx.ModelProto: ...
+
+
+ModelSource = str | os.PathLike[str] | onnx.ModelProto | HasOnnx
+
+
+def load(source: ModelSource) -> Graph:
+    """Read and check a model, which is left as it is. Every node gets a name of its own."""
+    if isinstance(source, str | os.PathLike):
+        return from_proto(read_file(source), Path(source).absolute().parent)
+    if isinstance(source, onnx.ModelProto):
+        return from_proto(source)
+    if isinstance(source, HasOnnx):
+        # A model over 2 GB has no proto, so our own models lend their graph.
+        graph = getattr(source, "_graph", None)
+        return graph.copy() if isinstance(graph, Graph) else from_proto(source.to_onnx())
+    raise ModelError(
+        f"A model is a path, an onnx.ModelProto or a QuantizedModel, not {type(source).__name__}."
+    )
+
+
+def from_proto(model: onnx.ModelProto, folder: Path | None = None) -> Graph:
+    if not model.graph.output:
+        raise ModelError(
+            "The model has no graph or no outputs: it is truncated, or not ONNX. Export it again."
+        )
+    if len(model.graph.node) > MAX_NODES:
+        raise ModelError(f"The model has {len(model.graph.node):,} nodes; the limit is {MAX_NODES:,}.")
+    if model.functions:
+        model = _inlined(model)
+    graph = Graph(
+        [], {tensor.name: read_tensor(tensor, folder) for tensor in model.graph.initializer}, _shell(model)
+    )
+    if 0 < graph.opset < MIN_OPSET:
+        raise ModelError(f"The model has opset {graph.opset}; convert it to {MIN_OPSET} or later first.")
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = onnx.IR_VERSION
+    context.opset_imports = {entry.domain: entry.version for entry in graph.shell.opset_import}
+    for sparse in model.graph.sparse_initializer:
+        graph.nodes.append(Node.make("Constant", "", [], [sparse.values.name], sparse_value=sparse))
+    for proto in model.graph.node:
+        if (value := _constant_value(proto, folder)) is not None and proto.output[0] not in graph.constants:
+            graph.constants[proto.output[0]] = value
+        else:
+            graph.nodes.append(_node(proto, folder, context))
+    _name_nodes(graph)
+    graph.nodes = _in_running_order(graph)
+    graph.prune()
+    return graph
+
+
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    try:
+        return onnx.inliner.inline_local_functions(model, convert_version=True)
+    except Exception as error:
+        raise ModelError(f"The model's local functions cannot be inlined: {error}") from error
+
+
+def _detached(message: M) -> M:
+    """A copy, because any part of a proto keeps the whole of it, weights included, in memory."""
+    return type(message).FromString(message.SerializeToString())
+
+
+def _copy_fields(source: Message, target: Message, skip: Iterable[str]) -> None:
+    kept = {field.name: value for field, value in source.ListFields() if field.name not in skip}
+    target.MergeFrom(type(source)(**kept))
+
+
+def _shell(model: onnx.ModelProto) -> onnx.ModelProto:
+    shell = onnx.ModelProto()
+    _copy_fields(model, shell, skip=("graph", "training_info"))
+    _copy_fields(
+        model.graph, shell.graph, ("node", "initializer", "sparse_initializer", "input", "value_info")
+    )
+    # Old exporters list every weight as an input too.
+    weights = {tensor.name for tensor in model.graph.initializer}
+    shell.graph.input.extend(value for value in model.graph.input if value.name not in weights)
+    shell.graph.name = shell.graph.name or "main"
+    shell.ir_version = max(shell.ir_version, 4)
+    for entry in shell.opset_import:
+        entry.domain = _domain(entry.domain)
+    return shell
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _constant_value(proto: onnx.NodeProto, folder: Path | None) -> NDArray[Any] | None:
+    if (
+        proto.op_type != "Constant"
+        or _domain(proto.domain)
+        or (len(proto.attribute), len(proto.output)) != (1, 1)
+    ):
+        return None
+    match attribute := proto.attribute[0]:
+        case onnx.AttributeProto(type=onnx.AttributeProto.TENSOR):
+            return read_tensor(attribute.t, folder)
+        case onnx.AttributeProto(type=onnx.AttributeProto.INT | onnx.AttributeProto.INTS):
+            return np.array(onnx.helper.get_attribute_value(attribute), np.int64)
+        case onnx.AttributeProto(type=onnx.AttributeProto.FLOAT | onnx.AttributeProto.FLOATS):
+            return np.array(onnx.helper.get_attribute_value(attribute), np.float32)
+    return None
+
+
+def _node(source: onnx.NodeProto, folder: Path | None, context: Any) -> Node:
+    proto = _detached(source)
+    proto.domain = _domain(proto.domain)
+    _embed_external_data(proto, folder, depth=0)
+    attributes = {attribute.name: attribute for attribute in proto.attribute}
+    node = Node(proto.op_type, proto.name, list(proto.input), list(proto.output), attributes, proto.domain)
+    if not all(isinstance(name, str) for name in (node.op_type, node.name, *node.inputs, *node.outputs)):
+        raise ModelError("A name in the model is not valid UTF-8: the file is damaged. Export it again.")
+    # A body cannot be checked without its scope, and the float engine checks what it runs.
+    if not node.domain and not any(bodies(proto.attribute)):
+        try:
+            onnx.checker.check_node(proto, context)
+        except (onnx.checker.ValidationError, ValueError) as error:
+            problem = str(error).partition("\n")[0]
+            raise ModelError(
+                f"Node {node.name!r} ({node.op_type}) is invalid: {problem}", node=node.name
+            ) from error
+    if node.kind in WINDOWED:
+        check_window(node)
+    return node
+
+
+def _embed_external_data(node: onnx.NodeProto, folder: Path | None, depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise ModelError(
+            f"The model nests If, Loop or Scan more than {MAX_NESTING} deep, which is the limit."
+        )
+    tensors = [tensor for attribute in node.attribute for tensor in (attribute.t, *attribute.tensors)]
+    sparse = [attribute.sparse_tensor for attribute in node.attribute]
+    for body in bodies(node.attribute):
+        tensors.extend(body.initializer)
+        sparse.extend(body.sparse_initializer)
+        for inner in body.node:
+            _embed_external_data(inner, folder, depth + 1)
+    for tensor in (*tensors, *(part for whole in sparse for part in (whole.values, whole.indices))):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.raw_data = external_bytes(tensor, folder)
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
+
+
+def _name_nodes(graph: Graph) -> None:
+    seen = {""}
+    for node in graph.nodes:
+        if node.name in seen:
+            node.name = graph.fresh_name(f"{node.name or node.op_type}_{next(iter(node.outputs), '')}")
+        seen.add(node.name)
+
+
+def _in_running_order(graph: Graph) -> list[Node]:
+    """The file's own order wherever that is a valid one."""
+    given, makers = {*graph.inputs, *graph.constants}, dict[str, int]()
+    for index, node in enumerate(graph.nodes):
+        for name in filter(None, node.outputs):
+            if name in given or makers.setdefault(name, index) != index:
+                raise ModelError(f"Tensor {name!r} is defined twice; export the model again.", node=node.name)
+    for name in (*graph.outputs, *(name for node in graph.nodes for name in node.reads)):
+        if name not in given and name not in makers:
+            raise ModelError(f"Tensor {name!r} is used but nothing produces it; export the model again.")
+    waiting = [{makers[name] for name in node.reads if name in makers} for node in graph.nodes]
+    followers: list[list[int]] = [[] for _ in graph.nodes]
+    for index, sources in enumerate(waiting):
+        for source in sources:
+            followers[source].append(index)
+    ready, order = [index for index, sources in enumerate(waiting) if not sources], []
+    while ready:
+        index = heapq.heappop(ready)
+        order.append(graph.nodes[index])
+        for follower in followers[index]:
+            waiting[follower].remove(index)
+            if not waiting[follower]:
+                heapq.heappush(ready, follower)
+    if len(order) < len(graph.nodes):
+        stuck = next(node.name for node, sources in zip(graph.nodes, waiting, strict=True) if sources)
+        raise ModelError(f"The graph has a cycle at or before node {stuck!r}; export it again.", node=stuck)
+    return order

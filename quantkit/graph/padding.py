@@ -1,0 +1,42 @@
+"""ONNX Runtime refuses or misplaces SAME padding under dilation, so spell it out."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from quantkit.graph.attributes import window_of
+from quantkit.graph.model import Graph, Node
+
+
+def spell_out_dilated_padding(graph: Graph) -> None:
+    graph.nodes = [_explicit(node, graph) if _affected(node) else node for node in graph.nodes]
+
+
+def _affected(node: Node) -> bool:
+    return (
+        node.kind in ("Conv", "MaxPool", "AveragePool")
+        and node.get("auto_pad", "").startswith("SAME")
+        and max(node.get("dilations", ()), default=1) > 1
+    )
+
+
+def _explicit(original: Node, graph: Graph) -> Node:
+    node = original.copy()
+    weight_shape = graph.type_of(node.inputs[1]).shape if node.kind == "Conv" else None
+    if node.kind == "Conv" and not (weight_shape and all(isinstance(size, int) for size in weight_shape)):
+        return node
+    window = window_of(node, weight_shape)  # type: ignore[arg-type]
+    declared = (graph.type_of(node.inputs[0]).shape or (None,) * (window.rank + 2))[2:]
+    # At stride 1 the padding is the same for every size.
+    sizes = [1 if stride == 1 else size for size, stride in zip(declared, window.strides, strict=False)]
+    fixed = [size for size in sizes if isinstance(size, int)]
+    if len(fixed) == window.rank:
+        axes = window.place((1, 1, *fixed))
+        node.set(auto_pad=None, ceil_mode=None, pads=[a.before for a in axes] + [a.after for a in axes])
+    elif (weights := graph.constants.get(node.input(1))) is not None:
+        spans = [(size - 1) * step + 1 for size, step in zip(window.kernel, window.dilations, strict=True)]
+        spread = np.zeros((*weights.shape[:2], *spans), weights.dtype)
+        spread[:, :, *(slice(None, None, step) for step in window.dilations)] = weights
+        node.inputs[1] = graph.add_constant(f"{node.inputs[1]}_spread", spread)
+        node.set(dilations=None, kernel_shape=spans)
+    return node
