@@ -1,0 +1,72 @@
+"""Finds the data files in a folder, and reports what else lies there."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from quantkit.errors import DataError
+
+
+def list_files(folder: Path) -> list[Path]:
+    """Every file at any depth, in the same order on every system. A folder linked twice is read once."""
+    files: list[Path] = []
+    pending, visited = [folder], set()
+    try:
+        while pending:
+            current = pending.pop()
+            if (real := os.path.realpath(current)) not in visited:
+                visited.add(real)
+                for entry in sorted(current.iterdir(), reverse=True):
+                    (pending if entry.is_dir() else files).append(entry)
+    except OSError as error:
+        raise DataError(f"Cannot read the folder {str(current)!r}: {error.strerror}.") from error
+    return sorted(files, key=lambda file: file.parts)
+
+
+def with_suffix(files: Sequence[Path], folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """The files of one kind. Hidden ones never count: `._cat.jpg` and `.thumbnails/` only look the part."""
+    return [
+        file
+        for file in files
+        if file.suffix.lower() in suffixes
+        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+        and (file.is_file() or not file.exists())  # A broken link is reported on reading; a pipe would hang.
+    ]
+
+
+def report_strays(files: Sequence[Path], used: Sequence[Path], folder: Path, kind: str) -> None:
+    if strays := sorted(set(files) - set(used)):
+        names = some([str(file.relative_to(folder)) for file in strays])
+        logging.getLogger("quantkit").warning(
+            "Skipped %s in %r, hidden or not %s: %s", counted(len(strays), "file"), str(folder), kind, names
+        )
+
+
+def some(names: Sequence[str], shown: int = 3) -> str:
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(map(repr, names[:shown])) + more
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def unreadable(path: Path, kind: str, error: Exception) -> DataError:
+    """The error for a file that a library refused, with the likelier causes put in plain words."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as problem:
+        return DataError(f"Cannot read {str(path)!r}: {problem.strerror}.")
+    if not start:
+        cause = "it is empty"
+    elif start.startswith(b"version https://git-lfs"):
+        cause = "it is a Git LFS pointer; run `git lfs pull` to fetch the real file"
+    elif isinstance(error, MemoryError):
+        cause = "it does not fit in memory"
+    else:
+        cause = f"it is damaged, cut short or of another kind ({error})"
+    return DataError(f"Cannot read {str(path)!r} as {kind}: {cause}.")
