@@ -1,0 +1,56 @@
+"""The oneDNN library, through its C API. docs/onednn.md explains how it is made to give exact bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from quantkit.backends.interface import Backend, Call, Segment, blame
+from quantkit.backends.onednn import convolution, elementwise, pooling
+from quantkit.backends.onednn.builder import Kernel
+from quantkit.backends.onednn.library import library
+from quantkit.backends.onednn.program import OneDnnProgram
+from quantkit.backends.views import Reshape, Transpose
+
+_KERNELS: dict[str, Callable[[Any], Kernel]] = {
+    "onednn.conv": convolution.Convolution,
+    "onednn.fc": convolution.fc,
+    "onednn.add": convolution.add,
+    "onednn.max_pool": lambda op: partial(pooling.max_pool, op),
+    "onednn.avg_pool": lambda op: partial(pooling.avg_pool, op),
+    "onednn.concat": lambda op: partial(elementwise.concat, op),
+    "onednn.quantize": lambda op: partial(elementwise.quantize, op),
+    "onednn.dequantize": lambda op: partial(elementwise.dequantize, op),
+    "onednn.requantize": lambda op: partial(elementwise.requantize, op),
+}
+
+
+class OneDnnBackend(Backend):
+    name = "onednn"
+
+    def __init__(self) -> None:
+        library()
+
+    def features(self) -> frozenset[str]:
+        return frozenset()
+
+    def kernel_ids(self) -> frozenset[str]:
+        return frozenset(_KERNELS)
+
+    def compile(self, segment: Segment, threads: int) -> OneDnnProgram:
+        return OneDnnProgram(segment, [self._kernel_for(call) for call in segment.calls], threads)
+
+    def _kernel_for(self, call: Call) -> Kernel:
+        match call.op:
+            case Transpose(perm=perm):
+                return lambda builder, inputs, shape: inputs[0].transpose(perm)
+            case Reshape():
+                return lambda builder, inputs, shape: builder.reshape(inputs[0], shape)
+        assert call.kernel is not None
+        with blame(call, self.name):
+            return _KERNELS[call.kernel](call.op)
+
+
+def load() -> OneDnnBackend:
+    return OneDnnBackend()

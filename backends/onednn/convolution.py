@@ -1,0 +1,175 @@
+"""conv, and the two ops that run as one: fc and add.
+
+The input's zero point is folded into the bias, so oneDNN never sees one; where padding must hold it,
+the input is padded beforehand. A residual is the sum post-op, which reads it from the destination.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.backends.encoding import Encoding
+from quantkit.backends.onednn import primitives
+from quantkit.backends.onednn.accumulator import COARSE, exact_terms
+from quantkit.backends.onednn.builder import Builder, Kernel
+from quantkit.backends.onednn.elementwise import centered
+from quantkit.backends.onednn.epilogue import ROUND, held_zero, store, times
+from quantkit.backends.onednn.primitives import Algorithm, Binary, PostOp, Sum
+from quantkit.backends.onednn.tensors import Tensor, channels_last, held_as, row_major
+from quantkit.backends.onednn.weights import Channels, Weights
+from quantkit.backends.operators import Add, Conv, Fc, Shape
+from quantkit.backends.window import Axis, Window
+
+_POINTWISE = Window(kernel=(1, 1), strides=(1, 1), dilations=(1, 1), pads=((0, 0), (0, 0)))
+
+
+class Convolution:
+    def __init__(self, op: Conv) -> None:
+        self._op = op
+        self._channels = Channels(op.groups, op.weights.shape[1], op.out_channels // op.groups)
+        self._wide = self._channels.widened(op.weights)
+        terms = exact_terms(op)
+        self._weights = [Weights(part, self._channels, self._wide) for part in terms.weights]
+        self._bias = self._per_channel(terms.fine).recast((self._wide.groups * self._wide.outputs,))
+        self._coarse_bias = None if terms.coarse is None else self._per_channel(terms.coarse)
+        self._epilogue: list[PostOp] = [Binary(Algorithm.MUL, self._per_channel(op.multipliers))]
+        if op.residual:
+            zero = 0 if op.out.is_float else held_zero(op.residual)
+            self._epilogue.append(Sum(op.residual.multiplier_to(op.out), zero))
+        self._epilogue += store(op.out, op.clip)
+
+    def __call__(self, builder: Builder, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
+        src, axes = self._source(builder, inputs[0])
+        wide_shape = (shape[0], self._wide.groups * self._wide.outputs, *shape[2:])
+        dst = Tensor.new(held_as(self._op.out_dtype), wide_shape, channels_last(len(shape)))
+        if self._op.residual:
+            residual = inputs[1]
+            if self._op.out.is_float:  # A float sum takes no zero point.
+                residual = centered(builder, residual, self._op.residual)
+            dst = self._holding(builder, residual.broadcast(shape), dst, src)
+        self._accumulate(builder, src, axes, dst)
+        return builder.reshape(self._real_outputs(dst), shape)
+
+    def _source(self, builder: Builder, x: Tensor) -> tuple[Tensor, Sequence[Axis]]:
+        """The input as the primitive reads it, and the window's axes over that."""
+        axes, zero = self._op.window.place(x.shape), held_zero(self._op.x)
+        (groups, inputs, *_), wide = self._channels, self._wide
+        channels = wide.groups * wide.copies * wide.inputs
+        framed = any(_needs_frame(axis, zero) for axis in axes)
+        if not framed and channels == x.shape[1]:
+            return builder.arrange(x, channels_last(x.rank)), axes
+        batch, _, *size = x.shape
+        padding = axes if framed else [axis._replace(before=0, after=0) for axis in axes]
+        src, interior, framed_axes = builder.frame(batch, channels, padding, zero)
+        slots = interior.reshape((batch, wide.groups, wide.copies, wide.inputs, *size))
+        for copy in range(wide.copies):
+            slot = slots.narrow(1, 0, groups).narrow(2, copy, 1).narrow(3, 0, inputs)
+            builder.move(x.reshape(slot.shape), slot)
+        return src, framed_axes if framed else axes
+
+    def _holding(self, builder: Builder, residual: Tensor, dst: Tensor, src: Tensor) -> Tensor:
+        """A destination that holds the residual: its own memory, if nothing else needs that."""
+        free = builder.may_overwrite(residual) and residual.buffer is not src.buffer
+        fits = (residual.dtype, residual.shape) == (dst.dtype, dst.shape)
+        if free and fits and (in_place := residual.dense(channels_last(dst.rank))):
+            return in_place
+        real = self._real_outputs(dst)
+        builder.move(residual.reshape(real.shape), real)
+        return dst
+
+    def _accumulate(self, builder: Builder, src: Tensor, axes: Sequence[Axis], dst: Tensor) -> None:
+        """One convolution for each part of the weights. Nearly every layer has only one."""
+
+        def convolve(weights: Weights, post_ops: Sequence[PostOp], out: Tensor) -> None:
+            bias = self._bias if weights is self._weights[0] else None
+            builder.add(primitives.convolution(src, weights.shape, weights.pack, bias, axes, post_ops, out))
+
+        carry: list[PostOp] = []
+        coarse = self._coarse_bias
+        for weights in self._weights[:-1]:
+            assert coarse is not None
+            total, rounded, fine, grown = (
+                Tensor.new("float32", dst.shape, channels_last(dst.rank)) for _ in range(4)
+            )
+            convolve(weights, carry, total)
+            shrink = Binary(Algorithm.DIV, Tensor.constant(np.full((1,) * dst.rank, COARSE)))
+            builder.add(primitives.binary(total, shrink, [ROUND, times(COARSE)], rounded))
+            builder.add(primitives.binary(total, Binary(Algorithm.SUB, rounded), [], fine))
+            builder.add(primitives.binary(rounded, Binary(Algorithm.ADD, coarse), [], grown))
+            carry, coarse = [Binary(Algorithm.ADD, fine)], grown
+        if coarse:
+            carry.append(Binary(Algorithm.ADD, coarse))
+        convolve(self._weights[-1], carry + self._epilogue, dst)
+
+    def _real_outputs(self, dst: Tensor) -> Tensor:
+        """(batch, groups, outputs, *spatial), without the channels that widening added."""
+        grouped = dst.reshape((dst.shape[0], self._wide.groups, self._wide.outputs, *dst.shape[2:]))
+        return grouped.narrow(1, 0, self._channels.groups).narrow(2, 0, self._channels.outputs)
+
+    def _per_channel(self, values: NDArray[Any]) -> Tensor:
+        spread = self._channels.spread(values, self._wide)
+        shape = (1, len(spread), *(1,) * self._op.window.rank)
+        # Where the output is one pixel, oneDNN wants the very strides that the output has.
+        return Tensor.constant(spread).recast(shape, channels_last(len(shape)))
+
+
+def _needs_frame(axis: Axis, zero: int) -> bool:
+    """oneDNN pads with 0, and its fast kernels assume that every window touches the input."""
+    padding = max(axis.before, axis.reach)
+    return padding > 0 and (zero != 0 or axis.dilation > 1 or padding >= axis.kernel)
+
+
+def fc(op: Fc) -> Kernel:
+    """A 1x1 convolution over a row of pixels. oneDNN's matmul can meet these post-ops with reference code."""
+    layer = Convolution(
+        Conv(
+            x=op.x,
+            out=op.out,
+            clip=op.clip,
+            weights=op.weights[:, :, None, None],
+            w=op.w,
+            bias=op.bias,
+            residual=op.residual,
+            window=_POINTWISE,
+        )
+    )
+
+    def kernel(builder: Builder, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
+        rows = math.prod(shape[:-1])
+        operands = (inputs[0], *(residual.broadcast(shape) for residual in inputs[1:]))
+        images = [builder.reshape(x, (1, 1, rows, x.shape[-1])).transpose((0, 3, 1, 2)) for x in operands]
+        out = layer(builder, images, (1, op.out_channels, 1, rows))
+        return out.transpose(channels_last(4)).reshape(shape)
+
+    return kernel
+
+
+def add(op: Add) -> Kernel:
+    """A depthwise identity on x with y as its residual: only a convolution's sum is a fused multiply-add."""
+    channels, width = 64, 16
+    layer = Convolution(
+        Conv(
+            x=op.x,
+            out=op.out,
+            clip=op.clip,
+            weights=np.ones((channels, 1, 1, 1), np.int8),
+            w=Encoding.of("int8", np.ones(channels), axis=0),
+            bias=np.zeros(channels, np.int32),
+            residual=op.y,
+            window=_POINTWISE,
+            groups=channels,
+        )
+    )
+
+    def kernel(builder: Builder, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
+        order = next((x.order for x in inputs if x.shape == shape), row_major(len(shape)))
+        image = (1, channels, -(-math.prod(shape) // (channels * width)), width)
+        images = [builder.arrange(x.broadcast(shape), order).recast(image, channels_last(4)) for x in inputs]
+        return layer(builder, images, image).recast(shape, order)
+
+    return kernel

@@ -1,0 +1,82 @@
+"""The quantize family and concat, each a binary primitive with post-ops, in the input's own layout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from quantkit.backends.encoding import NO_CLIP, Encoding
+from quantkit.backends.onednn import primitives
+from quantkit.backends.onednn.builder import Builder
+from quantkit.backends.onednn.epilogue import ROUND, held_zero, store, times
+from quantkit.backends.onednn.primitives import Algorithm, Binary, Eltwise
+from quantkit.backends.onednn.tensors import Tensor, held_offset
+from quantkit.backends.operators import Concat, Converting, Requantize, Shape
+
+
+def quantize(op: Converting, builder: Builder, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
+    encoding, divide = op.encoding, _with(Algorithm.DIV, op.encoding.scale)
+    if encoding.axis is None:
+        return _map(builder, inputs[0], divide, store(encoding), "uint8")
+    # Two primitives, because oneDNN 3.2 misplaces a per-axis operand that comes as a post-op.
+    steps = _map(builder, inputs[0], divide, [ROUND], "float32", encoding.axis)
+    return _map(builder, steps, _with(Algorithm.ADD, _held_zeros(encoding)), (), "uint8", encoding.axis)
+
+
+def dequantize(op: Converting, builder: Builder, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
+    encoding = op.encoding
+    if encoding.axis is None:
+        return centered(builder, inputs[0], encoding, times(float(encoding.scale)))
+    steps = centered(builder, inputs[0], encoding)
+    return _map(builder, steps, _with(Algorithm.MUL, encoding.scale), (), "float32", encoding.axis)
+
+
+def requantize(op: Requantize, builder: Builder, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
+    multiplier = op.x.multiplier_to(op.out)
+    if (multiplier, held_zero(op.x), op.clip) == (1, held_zero(op.out), NO_CLIP):
+        return inputs[0]
+    post_ops = [times(multiplier), *store(op.out, op.clip)]
+    return _map(builder, inputs[0], _with(Algorithm.SUB, held_zero(op.x)), post_ops, "uint8")
+
+
+def concat(op: Concat, builder: Builder, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
+    axis, start = op.axis % len(shape), 0
+    dst = Tensor.new("uint8", shape, max(inputs, key=lambda x: x.size).order)
+    for x, encoding in zip(inputs, op.parts, strict=True):
+        part = requantize(Requantize(x=encoding, out=op.out), builder, [x], x.shape)
+        builder.move(part, dst.narrow(axis, start, x.shape[axis]))
+        start += x.shape[axis]
+    return dst
+
+
+def centered(builder: Builder, x: Tensor, encoding: Encoding, *then: Eltwise) -> Tensor:
+    """float32(x - zero_point). From uint8 straight to float32, a binary primitive is reference code."""
+    floats = builder.move(x, Tensor.new("float32", x.shape, x.order))
+    return _map(builder, floats, _with(Algorithm.SUB, _held_zeros(encoding)), then, "float32", encoding.axis)
+
+
+def _held_zeros(encoding: Encoding) -> ArrayLike:
+    return encoding.zero_point + held_offset(encoding.dtype)
+
+
+def _with(algorithm: Algorithm, values: ArrayLike) -> Binary:
+    """An operation with one constant, or with one for each position on the middle axis of `_map`."""
+    return Binary(algorithm, Tensor.constant(np.reshape(values, (1, -1, 1))))
+
+
+def _map(
+    builder: Builder, x: Tensor, first: Binary, rest: Sequence[Eltwise], dtype: str, axis: int | None = None
+) -> Tensor:
+    """Apply operations to memory seen as (all that is outside `axis`, `axis`, all that is inside it)."""
+    order = x.order
+    if axis is None or x.shape[axis] == 1:
+        view = (1, 1, x.size)
+    else:
+        inner = math.prod(x.shape[other] for other in order[order.index(axis % x.rank) + 1 :])
+        view = (x.size // (x.shape[axis] * inner), x.shape[axis], inner)
+    src, dst = builder.arrange(x, order), Tensor.new(dtype, x.shape, order)
+    builder.add(primitives.binary(src.recast(view), first, rest, dst.recast(view)))
+    return dst

@@ -1,0 +1,155 @@
+"""Random layers and the standard samples, against the reference."""
+
+import math
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+import quantkit as qk
+from quantkit.backends.encoding import FLOAT, NO_CLIP, Encoding
+from quantkit.backends.interface import Call, Segment
+from quantkit.backends.onednn.primitives import Primitive
+from quantkit.backends.operators import AvgPool, Conv, Dequantize, Fc, MaxPool, Quantize
+from quantkit.backends.samples import cases
+from quantkit.backends.samples.proof import fault
+from quantkit.backends.samples.sampler import WIDTHS, Case, Sampler
+from quantkit.backends.window import Window
+
+MATRIX = qk.capabilities()
+
+
+def weighted(sample, kind, shape, weights, **changes):
+    """A layer with random weights whose outputs seldom saturate. `weights` is a shape or an array."""
+    weights = np.array(sample.tensor(weights, "int8")) if isinstance(weights, tuple) else weights
+    channels = len(weights)
+    fields = {
+        "x": sample.encoding(),
+        "weights": weights,
+        "w": Encoding.of("int8", sample.rng.uniform(0.005, 0.015, channels), axis=0),
+        "bias": sample.rng.integers(-5000, 5000, channels).astype(np.int32),
+        "out": sample.encoding(0.07 * math.sqrt(weights[0].size)),
+    }
+    op = kind(**fields | changes)
+    residual = [sample.tensor(op.output_shape(shape), op.residual.dtype)] if op.residual else []
+    label = f"{op.name} {shape} by {weights.shape} {getattr(op, 'window', '')}"
+    return Case(label, op, (sample.tensor(shape), *residual))
+
+
+def _pick(sample, *choices):
+    return choices[sample.rng.integers(len(choices))]
+
+
+def _window(sample, rank, dilations):
+    def each(*choices):
+        return tuple(_pick(sample, *choices) for _ in range(rank))
+
+    pads = tuple(zip(each(0, 0, 1, 1, 2, 4), each(0, 0, 1, 1, 2, 3), strict=True))
+    return Window(each(1, 1, 2, 3, 3, 5, 7), each(1, 1, 2, 3), each(*dilations), pads)
+
+
+def _image(sample, channels):
+    rank = _pick(sample, 1, 2, 2, 2, 2, 3)
+    return (_pick(sample, 1, 1, 2), channels, *sample.rng.integers(1, (90, 24, 7)[rank - 1], rank).tolist())
+
+
+def _epilogue(sample):
+    return {
+        "x": _pick(sample, sample.encoding(), sample.exact(0.03, 0), sample.exact(0.03, 0)),
+        "residual": _pick(sample, None, sample.encoding(0.1), sample.exact(0.1, 0)),
+        "clip": _pick(sample, NO_CLIP, (0, math.inf), (0, 6)),
+    } | _pick(sample, {}, {}, {"out": FLOAT}, {"out": sample.exact(0.2, 0)})
+
+
+def _conv(sample):
+    width, narrow = _pick(sample, *WIDTHS), sample.rng.integers(1, 20, 2).tolist()
+    dense = (1, width, _pick(sample, *WIDTHS))
+    groups, inputs, outputs = _pick(sample, dense, dense, (width, 1, 1), (_pick(sample, 2, 3, 8), *narrow))
+    shape = _image(sample, groups * inputs)
+    window = _window(sample, len(shape) - 2, (1, 1, 1, 1, 2, 4))
+    weights = (groups * outputs, inputs, *window.kernel)
+    return weighted(sample, Conv, shape, weights, window=window, groups=groups, **_epilogue(sample))
+
+
+def _fc(sample):
+    rows, inputs, outputs = (_pick(sample, 1, 300, *WIDTHS) for _ in range(3))
+    return weighted(sample, Fc, (rows, inputs), (outputs, inputs), **_epilogue(sample))
+
+
+def _pool(sample):
+    shape = _image(sample, _pick(sample, *WIDTHS))
+    window = replace(_window(sample, len(shape) - 2, (1,)), ceil_mode=_pick(sample, False, True))
+    mean = AvgPool(x=sample.encoding(), out=sample.encoding(), window=window)
+    op = _pick(sample, MaxPool(element=sample.dtype, window=window), mean, replace(mean, count_pads=True))
+    return Case(f"{op.name} {shape} {window}", op, (sample.tensor(shape),))
+
+
+def _per_axis(sample):
+    shape = _image(sample, _pick(sample, *WIDTHS))
+    axis = int(sample.rng.integers(len(shape)))
+    scales = sample.rng.uniform(0.02, 0.08, shape[axis])
+    encoding = Encoding.of(sample.dtype, scales, sample.tensor((shape[axis],)), axis)
+    floats = sample.any_layout(sample.rng.normal(0, 3, shape).astype(np.float32))
+    op, x = _pick(sample, (Quantize, floats), (Dequantize, sample.tensor(shape)))
+    return Case(f"{op.name} {shape} on axis {axis}", op(encoding=encoding), (x,))
+
+
+def random_cases(seed):
+    samplers = [Sampler("uint8", seed), Sampler("int8", seed + 1)]
+    while True:
+        sample = samplers[samplers[0].rng.integers(2)]
+        try:
+            case = _pick(sample, _conv, _conv, _conv, _conv, _fc, _pool, _pool, _per_axis)(sample)
+            case.op.output_shape(*(x.shape for x in case.inputs))
+        except qk.DataError:
+            continue  # The window does not fit.
+        yield case
+
+
+def huge_accumulators():
+    """Dot products far past 2^24 that count: they reach a float output, or the bias cancels them."""
+    sample, depth = Sampler("uint8"), 3000
+    weights = sample.rng.integers(60, 128, (19, depth)).astype(np.int8)
+    weights[::2] *= -1
+    unsigned = sample.exact(0.03, 0)
+    cancelling = (-127.5 * weights.sum(axis=1)).astype(np.int32)
+    image = {"window": Window((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)))}
+    for rows in (1, 5):
+        yield weighted(sample, Fc, (rows, depth), weights, x=unsigned, out=FLOAT)
+        yield weighted(sample, Fc, (rows, depth), weights, out=FLOAT, residual=sample.encoding(0.1))
+        yield weighted(sample, Fc, (rows, depth), weights, x=unsigned, bias=cancelling)
+    kernels = weights[:18, :2997].reshape(18, 333, 3, 3)
+    yield weighted(sample, Conv, (2, 333, 4, 5), kernels, residual=sample.encoding(0.1), **image)
+    yield weighted(sample, Conv, (1, 666, 3, 3), kernels, x=unsigned, out=FLOAT, groups=2, **image)
+
+
+def standard_cases():
+    for row in MATRIX.tables.kernels:
+        for dtype in row.dtypes if row.backend == "onednn" else ():
+            yield from (case for case in cases(row.op, dtype) if not row.broken(case.op.facts()))
+
+
+def single(op, inputs=1):
+    names = tuple(f"x{index}" for index in range(inputs))
+    return Segment((Call(op, f"onednn.{op.name}", names, "y", "the node"),), names, ("y",))
+
+
+def implementations(case):
+    plan = MATRIX.backend("onednn").compile(single(case.op, len(case.inputs)), 2).plan(case.inputs)
+    return [step.implementation for _, step in plan.steps if isinstance(step, Primitive)]
+
+
+def faults(selection):
+    """What goes wrong, which includes landing on oneDNN's reference code."""
+    for case in selection:
+        try:
+            if wrong := fault(MATRIX.backend("onednn"), f"onednn.{case.op.name}", case):
+                yield wrong
+            if slow := [name for name in implementations(case) if "ref" in name or "simple" in name]:
+                yield f"{case.label}: runs on {slow}"
+        except qk.KernelError as error:
+            yield f"{case.label}: {error}"
+
+
+def everything(seed, count):
+    return [*standard_cases(), *huge_accumulators(), *islice(random_cases(seed), count)]

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+from quantkit.backends.encoding import FLOAT
+from quantkit.backends.onednn.accumulator import exact_terms
+from quantkit.backends.operators import Fc
+from quantkit.backends.samples.sampler import Case, Sampler
+from tests.backends.onednn import sweep
+
+
+def test_every_layer_is_exact_and_none_runs_on_reference_code(onednn):
+    assert list(sweep.faults(sweep.everything(seed=0, count=400))) == []
+
+
+@pytest.mark.parametrize("isa", ["AVX2", "AVX2_VNNI", "AVX512_CORE"])
+def test_so_it_is_on_older_instruction_sets(onednn, child, isa):
+    source = """
+        from tests.backends.onednn import sweep
+        print(*sweep.faults(sweep.everything(seed=2, count=300)), sep="\\n")
+    """
+    assert child(source, ONEDNN_MAX_CPU_ISA=isa) == ""
+
+
+def test_the_probe_sees_saturation_without_vnni(onednn, child):
+    source = "from quantkit.backends.onednn.weights import products_saturate; print(products_saturate())"
+    assert child(source, ONEDNN_MAX_CPU_ISA="AVX2") == "True"
+
+
+def test_huge_accumulators_are_split_into_exact_parts():
+    for case in sweep.huge_accumulators():
+        parts = [part.astype(int) for part in exact_terms(case.op).weights]
+        assert len(parts) > 1
+        assert np.array_equal(sum(parts), case.op.weights)
+        assert all(255 * np.abs(part).reshape(len(part), -1).sum(axis=1).max() < 2**24 for part in parts)
+
+
+def test_a_large_bound_costs_nothing_where_the_output_would_saturate(onednn):
+    sample = Sampler("uint8")
+    deep = {"shape": (4, 4608), "weights": (8, 4608), "x": sample.exact(0.03, 0)}
+    case = sweep.weighted(sample, Fc, **deep)
+    assert case.op.accumulator_bound > 2**24
+    assert len(exact_terms(case.op).weights) == 1
+    assert len(exact_terms(sweep.weighted(sample, Fc, out=FLOAT, **deep).op).weights) > 1
+
+    extremes = np.concatenate([case.op.weights > 0, case.op.weights < 0]).astype(np.uint8) * np.uint8(255)
+    assert list(sweep.faults([case, Case("extremes", case.op, (extremes,))])) == []
