@@ -57,6 +57,34 @@ kernels:
   - {id: reference.requantize, op: requantize, dtypes: *both}
   - {id: reference.compare, op: compare, dtypes: *both}
 
+  - id: onednn.conv
+    op: conv
+    dtypes: *both
+    where:
+      <<: &onednn_weighted
+        accumulator_bound: *fits_int32
+        weights: {in: [int8], reason: oneDNN's convolution takes only int8 weights}
+        weight_zero_point: {in: [false], reason: oneDNN's convolution takes no zero point for weights}
+      spatial_dims: &onednn_rank {min: 1, max: 3, reason: oneDNN takes one to three spatial axes}
+  - {id: onednn.fc, op: fc, dtypes: *both, where: *onednn_weighted}
+  - id: onednn.max_pool
+    op: max_pool
+    dtypes: *both
+    where: &onednn_pooling
+      spatial_dims: *onednn_rank
+      dilated: {in: [false], reason: oneDNN has only its slow reference code for dilated integer pooling}
+  - id: onednn.avg_pool
+    op: avg_pool
+    dtypes: *both
+    where:
+      <<: *onednn_pooling
+      output: {in: [uint8, int8], reason: oneDNN's integer pooling cannot write float32}
+  - {id: onednn.add, op: add, dtypes: *both}
+  - {id: onednn.concat, op: concat, dtypes: *both}
+  - {id: onednn.quantize, op: quantize, dtypes: *both}
+  - {id: onednn.dequantize, op: dequantize, dtypes: *both}
+  - {id: onednn.requantize, op: requantize, dtypes: *both}
+
 # Every cell without a kernel, and why.
 gaps:
   - {backend: reference, op: conv_transpose, dtypes: *both, reason: &unwritten no integer kernel is written for it yet}
@@ -86,16 +114,7 @@ gaps:
   - {backend: onednn, op: mul, dtypes: *both, reason: *unwritten}
   - {backend: onednn, op: lookup, dtypes: *both, reason: *unwritten}
   - {backend: onednn, op: resize, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: conv, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: fc, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: max_pool, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: avg_pool, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: add, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: concat, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: quantize, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: dequantize, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: requantize, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: compare, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: compare, dtypes: *both, reason: oneDNN has no boolean tensors}
 
   - {backend: cuda, op: conv_transpose, dtypes: *both, reason: *unwritten}
   - {backend: cuda, op: matmul, dtypes: *both, reason: *unwritten}
