@@ -1,0 +1,112 @@
+"""A real card, through CuPy. Only `load` imports this module."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.backends.cuda.compiler import cached_binary
+from quantkit.backends.cuda.device import Device, Entry
+from quantkit.backends.interface import Array
+from quantkit.backends.operators import Shape
+from quantkit.errors import BackendUnavailableError, DataError
+
+_FIRST_WITH_DP4A = 61
+_NO_DEVICE = 100  # cudaErrorNoDevice
+
+
+class CupyDevice(Device):
+    """The card that is current when the backend loads. Work goes to the calling thread's current stream."""
+
+    def __init__(self) -> None:
+        self._card, capability, self.multiprocessors = _find_card()
+        self.architecture = _choose_architecture(capability)
+        # A card that is newer than NVRTC gets PTX, which its driver compiles.
+        self._target = f"{'sm' if self.architecture == capability else 'compute'}_{self.architecture}"
+        self._modules: dict[str, Any] = {}
+        self._functions: dict[str, Any] = {}
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with self._card:
+            try:
+                yield
+            finally:
+                cupy.cuda.get_current_stream().synchronize()
+
+    def allocate(self, shape: Shape, dtype: str) -> Array:
+        return cupy.empty(shape, dtype)
+
+    def upload(self, array: NDArray[Any]) -> Array:
+        copy = cupy.empty(array.shape, array.dtype)
+        copy.set(array)
+        return copy
+
+    def download(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array.get())
+
+    def adopt(self, array: Array) -> Array:
+        if (card := array.__dlpack_device__()[1]) != self._card.id:
+            raise DataError(
+                f"The array is on GPU {card}, but the cuda backend runs on GPU {self._card.id}. Move the "
+                "array, or choose the card with CUDA_VISIBLE_DEVICES.",
+                backend="cuda",
+            )
+        # DLPack makes our stream wait for the producer's.
+        return array if isinstance(array, cupy.ndarray) else cupy.from_dlpack(array)
+
+    def launch(self, entry: Entry, blocks: int, arguments: NDArray[np.void]) -> None:
+        function = self._functions.get(entry.name) or self._load(entry)
+        function((blocks,), (entry.threads,), (arguments,))  # A NumPy array of one element goes by value.
+
+    def _load(self, entry: Entry) -> Any:
+        with self._lock:
+            if entry.source not in self._modules:
+                module = cupy.cuda.Module()
+                module.load(cached_binary(entry.source, self._target))
+                self._modules[entry.source] = module
+            return self._functions.setdefault(
+                entry.name, self._modules[entry.source].get_function(entry.name)
+            )
+
+
+def _unavailable(need: str) -> BackendUnavailableError:
+    return BackendUnavailableError(f"The cuda backend needs {need}.", backend="cuda")
+
+
+def _find_card() -> tuple[Any, int, int]:
+    try:
+        cupy.cuda.runtime.getDeviceCount()
+        card = cupy.cuda.Device()
+        return card, int(card.compute_capability), card.attributes["MultiProcessorCount"]
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        if error.status == _NO_DEVICE:
+            raise _unavailable("a GPU, but the driver sees none; check CUDA_VISIBLE_DEVICES") from error
+        if not (version := cupy.cuda.runtime.driverGetVersion()):
+            raise _unavailable("an NVIDIA driver, and none is installed") from error
+        raise _unavailable(
+            f"a working driver, but the one for CUDA {version // 1000} says {error}. Update it, or install "
+            "the extra (quantkit[cuda12] or quantkit[cuda13]) that matches it"
+        ) from error
+
+
+def _choose_architecture(capability: int) -> int:
+    card = f"this card has compute capability {capability / 10}"
+    if capability < _FIRST_WITH_DP4A:
+        raise _unavailable(f"a newer card: {card}, and 8-bit dot products begin at {_FIRST_WITH_DP4A / 10}")
+    try:
+        known: tuple[int, ...] = cupy.cuda.nvrtc.getSupportedArchs()
+    except Exception as error:  # The loader's error types differ between CuPy's releases.
+        raise _unavailable(f"NVRTC, which quantkit[cuda12] and quantkit[cuda13] install ({error})") from error
+    if capability < min(known):
+        raise _unavailable(
+            f"a newer card or quantkit[cuda12]: {card}, and this CUDA's compiler begins at {min(known) / 10}"
+        )
+    return max(architecture for architecture in known if architecture <= capability)

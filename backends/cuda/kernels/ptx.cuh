@@ -1,0 +1,71 @@
+// Every PTX instruction that the kernels spell out. In each product, `a` holds activations, signed or not,
+// and `b` holds int8 weights; sums wrap round.
+#ifndef QUANTKIT_PTX_CUH
+#define QUANTKIT_PTX_CUH
+
+#include "runs.cuh"
+
+// sum + the dot product of four bytes with four bytes.
+template <bool kSigned>
+int dp4a(u32 a, u32 b, int sum) {
+  if constexpr (kSigned) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  } else {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  }
+  return sum;
+}
+
+#if __CUDA_ARCH__ >= 800
+
+inline u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+// Starts a copy from global to shared memory. It belongs to the group that the next commit closes.
+template <int kWords>
+void copy_async(u32* shared, const Run<u32, kWords>* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(shared)),
+               "l"(__cvta_generic_to_global(global)), "n"(4 * kWords)
+               : "memory");
+}
+
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until only this thread's newest `kPending` groups can still be in flight.
+template <int kPending>
+void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// The warp reads four matrices of 8 rows by 16 bytes. Lane 8m + r points at row r of matrix m, and lane
+// 4r + w receives word w of row r of each.
+inline Run<u32, 4> load_matrices(const Run<u32, 4>* row) {
+  Run<u32, 4> m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.at[0]), "=r"(m.at[1]), "=r"(m.at[2]), "=r"(m.at[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return m;
+}
+
+// The warp adds A (16 x 32) times B (32 x 8) to C. With g = lane / 4 and t = lane % 4, the PTX ISA's
+// "Matrix Fragments for mma.m16n8k32" gives each lane:
+//   a[0]  A[g][4t...]        a[1]  A[g + 8][4t...]         b0  B[4t...][g]         upper  C[g][2t, 2t + 1]
+//   a[2]  A[g][16 + 4t...]   a[3]  A[g + 8][16 + 4t...]    b1  B[16 + 4t...][g]    lower  C[g + 8][2t, 2t +
+//   1]
+template <bool kSigned>
+void mma(const Run<u32, 4>& a, u32 b0, u32 b1, int* upper, int* lower) {
+#define QUANTKIT_MMA(a_type)                                                             \
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." a_type                           \
+               ".s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+r"(upper[0]), "+r"(upper[1]), "+r"(lower[0]), "+r"(lower[1])          \
+               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1))
+  if constexpr (kSigned) {
+    QUANTKIT_MMA("s8");
+  } else {
+    QUANTKIT_MMA("u8");
+  }
+#undef QUANTKIT_MMA
+}
+
+#endif  // __CUDA_ARCH__ >= 800
+#endif  // QUANTKIT_PTX_CUH

@@ -1,0 +1,90 @@
+"""A segment's launches for one layout of its inputs, worked out once and then replayed.
+
+A small layer takes a GPU less time than Python needs to describe it. So a run only allocates its outputs and
+one arena, adds their addresses to structs that are already packed, and launches.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.backends.cuda.device import Device, Entry
+from quantkit.backends.cuda.structs import pack
+from quantkit.backends.cuda.tensors import Buffer, Tensor, inverse
+from quantkit.backends.interface import Array, Call, blame
+from quantkit.backends.memory import Lifetime, assign_offsets
+from quantkit.backends.operators import Shape
+
+
+class Launch(NamedTuple):
+    entry: Entry
+    blocks: int
+    arguments: Any
+
+
+Launches = list[Launch]
+
+Step = Callable[[Launches, Sequence[Tensor], Shape], Tensor]
+"""Appends the launches that compute an output of the given shape from the inputs, and returns it."""
+
+
+def constant(device: Device, array: NDArray[Any]) -> Tensor:
+    """Uploads now, and keeps the copy for as long as the tensor lives."""
+    dense = Tensor.empty(array.shape, array.dtype.name)
+    buffer = Buffer(constant=device.upload(np.asarray(array, order="C")))
+    return Tensor(buffer, dense.dtype, dense.shape, dense.strides)
+
+
+class Plan:
+    """Each of `outputs` must fill a buffer of its own. A plan never changes, so threads can share it."""
+
+    def __init__(
+        self, launches: Sequence[tuple[Call, Launch]], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
+        self._outputs = [(out.transpose(out.order).shape, out.dtype, inverse(out.order)) for out in outputs]
+        packed = [pack(launch.arguments) for _, launch in launches]
+
+        # A pointer is an offset from one of a run's bases: its inputs, its outputs, its arena, or zero.
+        homes = {tensor.buffer: (base, 0) for base, tensor in enumerate([*inputs, *outputs])}
+        assert len(homes) == len(inputs) + len(outputs)
+        arena, zero = len(homes), len(homes) + 1
+        lifetimes: dict[Buffer, Lifetime] = {}
+        for index, (_, pointers) in enumerate(packed):
+            for buffer in (tensor.buffer for tensor in pointers.values()):
+                if buffer.constant is not None:
+                    homes[buffer] = (zero, buffer.constant.data.ptr)
+                elif buffer not in homes:
+                    first = lifetimes[buffer].first if buffer in lifetimes else index
+                    lifetimes[buffer] = Lifetime(buffer.size, first, index)
+        offsets, self._arena_size = assign_offsets(list(lifetimes.values()))
+        homes |= {buffer: (arena, offset) for buffer, offset in zip(lifetimes, offsets, strict=True)}
+
+        words: list[int] = []
+        bases: list[int] = []
+        self._launches = []
+        for (call, launch), (struct, pointers) in zip(launches, packed, strict=True):
+            assert isinstance(launch.arguments, launch.entry.arguments)
+            start = len(words)
+            words += struct.tolist()
+            bases += [zero] * len(struct)
+            for index, tensor in pointers.items():
+                bases[start + index], offset = homes[tensor.buffer]
+                words[start + index] = offset + tensor.offset * tensor.itemsize
+            self._launches.append(
+                (call, launch, slice(start, len(words)), np.dtype((np.void, struct.nbytes)))
+            )
+        self._words, self._bases = np.array(words, np.int64), np.array(bases, np.intp)
+
+    def run(self, device: Device, inputs: Sequence[Array]) -> list[Array]:
+        outputs = [device.allocate(shape, dtype).transpose(axes) for shape, dtype, axes in self._outputs]
+        arena = device.allocate((self._arena_size,), "uint8")
+        addresses = np.array([*(array.data.ptr for array in (*inputs, *outputs, arena)), 0], np.int64)
+        words = self._words + addresses[self._bases]
+        for call, launch, span, struct in self._launches:
+            with blame(call, "cuda"):
+                device.launch(launch.entry, launch.blocks, words[span].view(struct))
+        return outputs

@@ -1,0 +1,81 @@
+"""Compiles .cu files with g++ for the emulator, together with checks of their signatures."""
+
+import hashlib
+import platform
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import get_args, get_origin, get_type_hints
+
+import quantkit as qk
+from quantkit.backends.cuda.backend import COPIES, KERNELS
+from quantkit.backends.cuda.compiler import sources
+from quantkit.backends.cuda.structs import POINTER, layout
+
+ENTRIES = tuple(dict.fromkeys([*COPIES, *(entry for kernel in KERNELS.values() for entry in kernel.entries)]))
+
+_HERE = Path(__file__).parent
+_CACHE = _HERE.parents[2] / "build" / "cuda-emulator"
+_FLAGS = ["-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-Wl,-Bsymbolic"]
+_WARNINGS = ["-Wall", "-Wno-unknown-pragmas"]
+_PLAIN = ["-O2"]
+_SANITIZED = [
+    "-O1",
+    "-g1",
+    "-fsanitize=address,undefined,float-cast-overflow",
+    "-fno-sanitize-recover=all",
+    "--param=asan-stack=0",  # Fibers confuse it, and UBSan checks the bounds of local arrays.
+]
+
+
+def signature_checks(entries):
+    """C++ that compiles only if each kernel takes exactly the struct that Python packs for it."""
+    checks = []
+    for entry in entries:
+        checks.append(f"std::is_same_v<decltype({entry.name}), void({entry.arguments.__name__})>")
+        checks += _struct_checks(entry.arguments)
+    return "".join(f'static_assert({check}, "{check}");\n' for check in dict.fromkeys(checks))
+
+
+def _struct_checks(struct):
+    name, dtype = struct.__name__, layout(struct)
+    yield f"sizeof({name}) == {dtype.itemsize}"
+    for field, hint in get_type_hints(struct).items():
+        member = f"decltype({name}::{field})"
+        yield f"offsetof({name}, {field}) == {dtype.fields[field][1]}"
+        if layout(hint) == POINTER:
+            yield f"std::is_pointer_v<{member}>"
+        elif get_origin(hint) is tuple:
+            yield f"std::is_same_v<{member}, int[{len(get_args(hint))}]>"
+        else:
+            yield f"std::is_same_v<{member}, {hint.__name__}>"
+            if hint not in (int, float):
+                yield from _struct_checks(hint)
+
+
+def library(entries=ENTRIES, texts=None, *, sanitized=False):
+    """The path of a library that can launch `entries`, built once for each state of the sources."""
+    if not shutil.which("g++"):
+        raise qk.BackendUnavailableError("There is no GPU, and the emulator needs g++.", backend="cuda")
+    included = dict.fromkeys(entry.source for entry in entries)
+    main = "".join(f'#include "{name}"\n' for name in ("cuda.h", "scheduler.cpp", *included))
+    main += signature_checks(entries)
+    main += "".join(f"EMULATE({entry.name}, {entry.arguments.__name__})\n" for entry in entries)
+    emulator = {path.name: path.read_text() for path in sorted((_HERE / "emulator").iterdir())}
+    files = sources() | (texts or {}) | emulator | {"main.cpp": main}
+    flags = [*_FLAGS, *_WARNINGS, *(_SANITIZED if sanitized else _PLAIN)]
+
+    digest = hashlib.sha256(repr((files, flags, platform.machine())).encode()).hexdigest()
+    path = _CACHE / f"{digest[:16]}.so"
+    if not path.exists():
+        _CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=_CACHE) as folder:
+            for name, text in files.items():
+                Path(folder, name).write_text(text)
+            command = ["g++", *flags, "main.cpp", "-o", "built.so"]
+            result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            if result.returncode:
+                raise RuntimeError(f"g++ cannot build the emulator:\n{result.stderr}")
+            Path(folder, "built.so").replace(path)
+    return path

@@ -1,0 +1,151 @@
+// CUDA's built-ins, and the instructions of kernels/ptx.cuh, in C++. Included ahead of each .cu file.
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+#include <vector>
+
+#include "scheduler.h"
+
+// After the names that it uses.
+#include "runs.cuh"
+
+#define QUANTKIT_PTX_CUH  // Keeps the real one out.
+#define __global__
+#define __launch_bounds__(...)
+#define __shared__ static
+#define __syncthreads() emulator::await_block(__LINE__)
+
+using std::max, std::min;
+
+inline int __float2int_rn(float v) { return static_cast<int>(rintf(v)); }
+
+inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
+  const uint64_t bytes = static_cast<uint64_t>(b) << 32 | a;
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
+namespace emulator {
+
+template <bool kSigned>
+int16_t byte_of(u32 word, int i) {
+  return static_cast<std::conditional_t<kSigned, int8_t, uint8_t>>(word >> 8 * i);
+}
+
+inline int wrapping_add(int a, int b) { return static_cast<int>(static_cast<u32>(a) + static_cast<u32>(b)); }
+
+inline void require_aligned(const void* address, size_t bytes) {
+  if (reinterpret_cast<uintptr_t>(address) % bytes) fail("misaligned address");
+}
+
+struct PendingCopy {
+  u32* to;
+  u32 words[4];
+  int count;
+  int commits_since;
+};
+
+inline std::vector<PendingCopy> pending_copies[1024];
+
+}  // namespace emulator
+
+template <bool kSigned>
+int dp4a(u32 a, u32 b, int sum) {
+  int product = 0;
+  for (int i = 0; i < 4; ++i) product += emulator::byte_of<kSigned>(a, i) * emulator::byte_of<true>(b, i);
+  return emulator::wrapping_add(sum, product);
+}
+
+// The worst that hardware may do: the destination is spoiled at once, and right only after the wait.
+template <int kWords>
+void copy_async(u32* shared, const Run<u32, kWords>* global) {
+  emulator::require_aligned(shared, sizeof(*global));
+  emulator::require_aligned(global, sizeof(*global));
+  emulator::PendingCopy copy{shared, {}, kWords, 0};
+  std::copy_n(global->at, kWords, copy.words);
+  std::fill_n(shared, kWords, 0xdeadbeef);
+  emulator::pending_copies[threadIdx.x].push_back(copy);
+}
+
+inline void commit_copies() {
+  for (auto& copy : emulator::pending_copies[threadIdx.x]) ++copy.commits_since;
+}
+
+template <int kPending>
+void await_copies() {
+  auto& copies = emulator::pending_copies[threadIdx.x];
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->commits_since > kPending; ++copy)
+    std::copy_n(copy->words, copy->count, copy->to);
+  copies.erase(copies.begin(), copy);
+}
+
+inline Run<u32, 4> load_matrices(const Run<u32, 4>* row) {
+  struct Lane {
+    const Run<u32, 4>* row;
+    Run<u32, 4> result;
+  } mine{row, {}};
+  emulator::require_aligned(row, 16);
+  emulator::await_warp(
+      [](void* const(&lanes)[32]) {
+        const auto lane = [&](int index) { return static_cast<Lane*>(lanes[index]); };
+        for (int i = 0; i < 32; ++i) {
+          for (int m = 0; m < 4; ++m) lane(i)->result.at[m] = lane(8 * m + i / 4)->row->at[i % 4];
+        }
+      },
+      &mine);
+  return mine.result;
+}
+
+// The indices are those of the PTX ISA manual. test_emulator.py holds them against CUTLASS's.
+template <bool kSigned>
+void mma(const Run<u32, 4>& a, u32 b0, u32 b1, int* upper, int* lower) {
+  struct Lane {
+    Run<u32, 4> a;
+    u32 b[2];
+    int* c[2];
+  } mine{a, {b0, b1}, {upper, lower}};
+  emulator::await_warp(
+      [](void* const(&lanes)[32]) {
+        int16_t a[16][32], b[8][32];
+        for (int index = 0; index < 32; ++index) {
+          const Lane& lane = *static_cast<Lane*>(lanes[index]);
+          const int group = index >> 2, member = index % 4;
+          for (int i = 0; i < 16; ++i) {
+            const int row = i < 4 || (8 <= i && i < 12) ? group : group + 8;
+            a[row][member * 4 + (i & 3) + (i >= 8 ? 16 : 0)] =
+                emulator::byte_of<kSigned>(lane.a.at[i / 4], i % 4);
+          }
+          for (int i = 0; i < 8; ++i) {
+            b[group][member * 4 + (i & 3) + (i >= 4 ? 16 : 0)] =
+                emulator::byte_of<true>(lane.b[i / 4], i % 4);
+          }
+        }
+        for (int index = 0; index < 32; ++index) {
+          for (int i = 0; i < 4; ++i) {
+            const int row = (index >> 2) + (i >= 2 ? 8 : 0), column = index % 4 * 2 + (i & 1);
+            int product = 0;
+            for (int k = 0; k < 32; ++k) product += a[row][k] * b[column][k];
+            int& c = static_cast<Lane*>(lanes[index])->c[i / 2][i % 2];
+            c = emulator::wrapping_add(c, product);
+          }
+        }
+      },
+      &mine);
+}
+
+// What Python calls to launch `kernel`.
+#define EMULATE(kernel, Arguments)                                                               \
+  extern "C" const char* launch_##kernel(const void* bytes, unsigned blocks, unsigned threads) { \
+    Arguments arguments;                                                                         \
+    memcpy(&arguments, bytes, sizeof(arguments));                                                \
+    for (auto& copies : emulator::pending_copies) copies.clear();                                \
+    return emulator::launch([&] { kernel(arguments); }, blocks, threads);                        \
+  }
