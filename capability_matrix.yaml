@@ -85,6 +85,31 @@ kernels:
   - {id: onednn.dequantize, op: dequantize, dtypes: *both}
   - {id: onednn.requantize, op: requantize, dtypes: *both}
 
+  - id: cuda.conv.depthwise
+    op: conv
+    dtypes: *both
+    where:
+      <<: &cuda_conv
+        accumulator_bound: *fits_int32
+        spatial_dims: &cuda_three_axes
+          max: 3
+          reason: the CUDA kernels address at most three spatial axes
+      grouping:
+        in: [depthwise]
+        reason: each thread keeps to its own channels
+  - {id: cuda.conv.mma, op: conv, dtypes: *both, requires: [sm_80], where: *cuda_conv}
+  - {id: cuda.conv.dp4a, op: conv, dtypes: *both, where: *cuda_conv}
+  - {id: cuda.fc.mma, op: fc, dtypes: *both, requires: [sm_80], where: {accumulator_bound: *fits_int32}}
+  - {id: cuda.fc.dp4a, op: fc, dtypes: *both, where: {accumulator_bound: *fits_int32}}
+  - {id: cuda.max_pool, op: max_pool, dtypes: *both, where: {spatial_dims: *cuda_three_axes}}
+  - {id: cuda.avg_pool, op: avg_pool, dtypes: *both, where: {spatial_dims: *cuda_three_axes}}
+  - {id: cuda.add, op: add, dtypes: *both}
+  - {id: cuda.concat, op: concat, dtypes: *both}
+  - {id: cuda.quantize, op: quantize, dtypes: *both}
+  - {id: cuda.dequantize, op: dequantize, dtypes: *both}
+  - {id: cuda.requantize, op: requantize, dtypes: *both}
+  - {id: cuda.compare, op: compare, dtypes: *both}
+
 # Every cell without a kernel, and why.
 gaps:
   - {backend: reference, op: conv_transpose, dtypes: *both, reason: &unwritten no integer kernel is written for it yet}
@@ -121,13 +146,3 @@ gaps:
   - {backend: cuda, op: mul, dtypes: *both, reason: *unwritten}
   - {backend: cuda, op: lookup, dtypes: *both, reason: *unwritten}
   - {backend: cuda, op: resize, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: conv, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: fc, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: max_pool, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: avg_pool, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: add, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: concat, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: quantize, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: dequantize, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: requantize, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: compare, dtypes: *both, reason: *unwritten}
