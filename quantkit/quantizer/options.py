@@ -1,0 +1,76 @@
+"""The user's choices, checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+import numpy as np
+
+from quantkit.errors import OptionError, one_of
+from quantkit.graph.model import Node
+from quantkit.quantizer.ranges import METHODS
+
+T = TypeVar("T")
+
+Progress = Callable[[str, int, int | None], object]
+"""Called with the stage, the units of work done in it, and their total if that is known."""
+
+
+def tracked(items: Sequence[T], stage: str, progress: Progress) -> Iterator[T]:
+    for done, item in enumerate(items):
+        progress(stage, done, len(items))
+        yield item
+    progress(stage, len(items), len(items))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    target: str
+    activations: str
+    per_channel: bool
+    mode: str
+    effort: str
+    method: str | None
+    exclude: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        one_of("activations", self.activations, ("uint8", "int8"))
+        one_of("effort", self.effort, ("fast", "normal"))
+        if one_of("mode", self.mode, ("static", "dynamic")) == "dynamic":
+            raise OptionError("This release has no dynamic mode; use mode='static' with calibration data.")
+        if self.method is not None:
+            one_of("method", self.method, tuple(METHODS))
+        if not isinstance(self.per_channel, bool | np.bool_):
+            raise OptionError(f"per_channel is {self.per_channel!r}; use True or False.")
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"per_channel": bool(self.per_channel), "exclude": list(self.exclude)}
+
+
+def as_patterns(exclude: object) -> tuple[str, ...]:
+    patterns = (
+        tuple(exclude) if isinstance(exclude, Iterable) and not isinstance(exclude, str) else (exclude,)
+    )
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise OptionError(f"exclude is {exclude!r}; give a list of node names, globs or op types.")
+    return tuple(sorted(map(str, patterns)))
+
+
+def excluded_nodes(nodes: Sequence[Node], patterns: Iterable[str]) -> dict[str, str]:
+    """The reason to leave each matching node in float, by its name."""
+    reasons: dict[str, str] = {}
+    for pattern in patterns:
+        # A name such as "layer[0]" means itself before it means a glob.
+        matches = [node for node in nodes if pattern in (node.name, node.op_type)]
+        matches = matches or [node for node in nodes if fnmatchcase(node.name, pattern)]
+        if not matches:
+            examples = ", ".join(repr(node.name) for node in nodes[:3])
+            raise OptionError(
+                f"exclude has {pattern!r}, which matches no node; "
+                f"use an op type, a glob, or a node's name such as {examples}."
+            )
+        reasons |= {node.name: f"excluded by {pattern!r}" for node in matches}
+    return reasons

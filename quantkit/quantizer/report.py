@@ -1,0 +1,121 @@
+"""What `quantize` did, and what it measured."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from quantkit.graph.model import Graph, Node
+from quantkit.quantizer.placement import Plan
+from quantkit.report.text import file_size, plain
+
+LARGE_ERROR = 0.15
+"""The output error from which a classifier starts to change more than a few percent of its answers."""
+
+_LISTED_REASONS = 5
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    """A node of the user's model. `status` is "int8", "float", or "folded" if it computes nothing now."""
+
+    name: str
+    op_type: str
+    status: str
+    reason: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """`int8_share` counts multiply-adds. `output_error` is |int8 - float| / |float| of the worst output."""
+
+    nodes: tuple[NodeReport, ...]
+    int8_share: float
+    float_bytes: int
+    int8_bytes: int
+    output_error: float
+    samples: int
+    recipe: str
+    budget: str | None = None
+
+    @property
+    def size_ratio(self) -> float:
+        return self.int8_bytes / self.float_bytes
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        if not any(node.status == "int8" for node in self.nodes):
+            return ("Nothing was quantized; see the reasons for the nodes left in float.",)
+        if self.output_error > LARGE_ERROR:
+            return (
+                f"The output error of {self.output_error:.0%} is large. Check the preprocessing, find the "
+                "cause with `quantkit compare`, or set an accuracy budget.",
+            )
+        return ()
+
+    def to_dict(self) -> dict[str, Any]:
+        nodes = [asdict(node) for node in self.nodes]
+        return vars(self) | {"nodes": nodes, "size_ratio": self.size_ratio, "warnings": list(self.warnings)}
+
+    def __str__(self) -> str:
+        sizes = (
+            f"{file_size(self.float_bytes)} -> {file_size(self.int8_bytes)} ({self.size_ratio:.2f} of float)"
+        )
+        rows = [
+            ("Size", sizes),
+            ("In int8", f"{self.int8_share:.1%} of the multiply-adds"),
+            ("Calibration", f"{self.samples:,} samples; {self.recipe}"),
+            ("Output error", f"{self.output_error:.1%} of the float output, on calibration data"),
+            *([("Budget", self.budget)] if self.budget else []),
+            *((("" if index else "In float"), line) for index, line in enumerate(self._float_lines())),
+            *(("Warning", warning) for warning in self.warnings),
+        ]
+        return "\n".join(f"{label:<14}{plain(text)}" for label, text in rows)
+
+    __repr__ = __str__
+
+    def _float_lines(self) -> list[str]:
+        names = defaultdict(list)
+        for node in self.nodes:
+            if node.status == "float":
+                names[node.reason].append(node.name)
+        lines = [
+            f"{first}{f' and {len(others)} more' if others else ''}: {reason}"
+            for reason, (first, *others) in names.items()
+        ]
+        hidden = len(lines) - _LISTED_REASONS
+        return (
+            [*lines[:_LISTED_REASONS], f"and {hidden} more reasons, in report.nodes"] if hidden > 1 else lines
+        )
+
+
+def node_reports(original: Sequence[Node], folded: Graph, plan: Plan) -> tuple[NodeReport, ...]:
+    """A node that was folded into another shares its fate."""
+    hosts = {name: node.name for node in folded.nodes for name in node.absorbed}
+    hosts |= {node.name: node.name for node in folded.nodes}
+    integer = {node.name for layer in plan.layers for node in layer.nodes}
+
+    def fate(node: Node) -> tuple[str, str | None]:
+        host = hosts.get(node.name, "")
+        note = f"folded into {host}" if host not in ("", node.name) else None
+        if host in integer:
+            return "int8", note
+        if host in plan.float_nodes:
+            return "float", plan.float_nodes[host]
+        return "folded", "it computes only with sizes" if host else "it is constant or changes nothing"
+
+    return tuple(NodeReport(node.name, node.op_type, *fate(node)) for node in original)
+
+
+def stored_bytes(graph: Graph) -> int:
+    """The size of the graph's file, to within a few bytes a tensor, without writing it."""
+    nodes = sum(
+        sum(len(text) + 2 for text in (node.op_type, node.name, *node.inputs, *node.outputs))
+        + sum(attribute.ByteSize() + 2 for attribute in node.attributes.values())
+        + 3
+        for node in graph.nodes
+    )
+    tensors = sum(value.nbytes + len(name) + 2 * value.ndim + 9 for name, value in graph.constants.items())
+    return graph.shell.ByteSize() + nodes + tensors

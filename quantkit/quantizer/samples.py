@@ -1,0 +1,143 @@
+"""Calibration data, read once and kept on disk in an order that depends on its content alone."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import pickle
+import tempfile
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, overload
+
+import numpy as np
+
+from quantkit.data.batches import counted_batches, fixed_batch_size
+from quantkit.data.feeds import Feed
+from quantkit.errors import DataError, KernelError
+from quantkit.graph.float_engine import FloatEngine
+from quantkit.graph.tensors import Signature
+from quantkit.quantizer.options import Progress
+
+# Every activation of a batch is in memory at once, so a batch is about one ImageNet picture.
+_BATCH_VALUES = 160_000
+_FEWEST_BATCHES = 16
+
+
+class Spool(Sequence[Feed]):
+    """A list of dicts of arrays in a temporary file, which lasts as long as `files`. Slices share it."""
+
+    def __init__(self, files: ExitStack, feeds: Iterable[Feed] = ()) -> None:
+        with _disk_errors():
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        files.callback(self.close)
+        self._offsets = array("q")
+        for feed in feeds:
+            self.append(feed)
+
+    def append(self, feed: Feed) -> None:
+        content = memoryview(pickle.dumps(feed, pickle.HIGHEST_PROTOCOL))
+        with _disk_errors():
+            self._offsets.append(self._file.seek(0, 2))
+            while content:
+                content = content[self._file.write(content) :]
+
+    def close(self) -> None:
+        self._file.close()
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    @overload
+    def __getitem__(self, index: int) -> Feed: ...
+    @overload
+    def __getitem__(self, index: slice) -> Spool: ...
+    def __getitem__(self, index: int | slice) -> Feed | Spool:
+        if isinstance(index, slice):
+            part = object.__new__(Spool)
+            part._file, part._offsets = self._file, self._offsets[index]
+            return part
+        self._file.seek(self._offsets[index])
+        feed: Feed = pickle.load(self._file)
+        return feed
+
+
+@contextmanager
+def _disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(
+            f"Cannot keep the calibration data in a temporary file: {error.strerror or error}. "
+            "Free some space, or set TMPDIR to a folder that has it."
+        ) from error
+
+
+def read_samples(
+    data: Any, signature: Signature, model: FloatEngine, files: ExitStack, progress: Progress
+) -> tuple[Spool, int]:
+    """Batches of `data`, and the number of samples in them.
+
+    The samples are sorted by a hash, so that neither the user's order nor their batch sizes can change the
+    result, and any slice is a fair draw. Batches stay whole if their rows are not independent samples.
+    """
+    with ExitStack() as scratch:
+        given, count, divisible = Spool(scratch), 0, not fixed_batch_size(signature)
+        for batch in counted_batches(data, signature):
+            given.append(batch.feed)
+            divisible = divisible and len(batch.per_sample) == len(batch.feed)
+            progress("Reading data", count := count + batch.samples, None)
+        progress("Reading data", count, count)
+        if divisible and _rows_are_independent(given, model):
+            rows = Spool(scratch, (row for feed in given for row in _rows(feed)))
+            given.close()
+            return Spool(files, _regrouped(rows)), count
+        return Spool(files, (given[index] for index in _hash_order(given))), count
+
+
+def _rows(feed: Feed) -> Iterator[Feed]:
+    count = len(next(iter(feed.values())))
+    return ({name: x[row : row + 1] for name, x in feed.items()} for row in range(count))
+
+
+def _joined(feeds: Sequence[Feed]) -> Feed:
+    return {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}
+
+
+def _shapes(feed: Feed) -> list[tuple[int, ...]]:
+    return [x.shape for x in feed.values()]
+
+
+def _rows_are_independent(given: Spool, model: FloatEngine) -> bool:
+    """Whether two rows give the same outputs together as apart."""
+    pair = list(itertools.islice((row for feed in given for row in _rows(feed)), 2))
+    if _shapes(pair[0]) != _shapes(pair[-1]):
+        pair = [pair[0], pair[0]]
+    with suppress(DataError, KernelError, ValueError, TypeError):
+        apart = [np.concatenate(parts) for parts in zip(*map(model, pair), strict=True)]
+        return all(
+            one.shape == other.shape and np.abs(one * 1.0 - other).max() <= 1e-3 * np.abs(one).max()
+            for one, other in zip(model(_joined(pair)), apart, strict=True)
+        )
+    return False
+
+
+def _hash_order(feeds: Sequence[Feed]) -> list[int]:
+    def digest(feed: Feed) -> int:
+        state = hashlib.sha256()
+        for x in feed.values():
+            plain = isinstance(x, np.ndarray) and x.dtype != object
+            state.update(x.tobytes() if plain else repr(x).encode())
+        return int.from_bytes(state.digest()[:8])
+
+    order: list[int] = np.argsort(np.fromiter(map(digest, feeds), np.uint64), kind="stable").tolist()
+    return order
+
+
+def _regrouped(rows: Spool) -> Iterator[Feed]:
+    for _, alike in itertools.groupby((rows[index] for index in _hash_order(rows)), _shapes):
+        for first in alike:
+            values = sum(x.size for x in first.values())
+            size = max(1, min(_BATCH_VALUES // max(values, 1), len(rows) // _FEWEST_BATCHES))
+            yield _joined([first, *itertools.islice(alike, size - 1)])  # noqa: B031

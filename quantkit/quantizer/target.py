@@ -1,0 +1,41 @@
+"""What the backend or runtime that a file is meant for keeps in int8. It never looks at this machine."""
+
+from __future__ import annotations
+
+from quantkit.backends.encoding import Encoding
+from quantkit.backends.operators import Facts, Op
+from quantkit.capabilities.matrix import Matrix, Support, capabilities
+from quantkit.errors import one_of
+
+INT32_MAX = 2**31 - 1
+
+
+class Target:
+    def __init__(self, name: str, activations: str) -> None:
+        matrix = capabilities()
+        runtimes = getattr(matrix.tables, "targets", {})
+        self.name = one_of("target", name, (*matrix.backend_names(), *runtimes))
+        self._matrix = Matrix(runtimes[name]) if name in runtimes else matrix
+        self.activations = activations
+        self.placeholder = Encoding.of(activations, 1.0)
+        """Stands for an encoding that calibration has yet to choose."""
+
+    def objection(self, op: Op, **changes: str) -> str | None:
+        """Why the target cannot run `op`, with some of its facts changed; None if it can."""
+        return self.objection_to(op.name, op.facts() | changes)
+
+    def objection_to(self, op: str, facts: Facts) -> str | None:
+        support = self._support(op, facts)
+        return (
+            None if support else f"{self.name} cannot run this {op} in {self.activations}: {support.reason}"
+        )
+
+    def accumulator_limit(self, op: Op) -> int:
+        conditions = self._support(op.name, op.facts()).conditions
+        limits = (c.max for c in conditions if c.fact == "accumulator_bound" and c.max is not None)
+        return min(limits, default=INT32_MAX)
+
+    def _support(self, op: str, facts: Facts) -> Support:
+        # The weights' scales are chosen later, so as to meet `accumulator_limit`.
+        known = {name: value for name, value in facts.items() if name != "accumulator_bound"}
+        return self._matrix.supports(op, self.name, self.activations, **known)
