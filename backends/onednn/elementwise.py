@@ -58,6 +58,10 @@ def centered(builder: Builder, x: Tensor, encoding: Encoding, *then: Eltwise) ->
     return _map(builder, floats, _with(Algorithm.SUB, _held_zeros(encoding)), then, "float32", encoding.axis)
 
 
+def shifted(builder: Builder, x: Tensor, offset: int, dtype: str) -> Tensor:
+    return _map(builder, x, _with(Algorithm.ADD, offset), (), dtype)
+
+
 def _held_zeros(encoding: Encoding) -> ArrayLike:
     return encoding.zero_point + held_offset(encoding.dtype)
 

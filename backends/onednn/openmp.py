@@ -33,15 +33,19 @@ class OpenMP:
         os.register_at_fork(before=self._end_team)
 
     @contextmanager
-    def team(self, threads: int) -> Iterator[None]:
-        """Inside, parallel work that this thread starts has `threads` threads."""
+    def team(self, threads: int, *, hands_over: bool = False) -> Iterator[None]:
+        """Inside, parallel work that this thread starts has `threads` threads.
+
+        `hands_over` says that another pool is about to need the cores. If it was too late to shorten
+        the spin, the only way to free them is to end the team, which the next run then starts again.
+        """
         before = self._gomp.omp_get_max_threads()
         try:
             self._gomp.omp_set_num_threads(threads)
             yield
         finally:
             self._gomp.omp_set_num_threads(before)
-            if self._spins_long and threads > 1:
+            if hands_over and self._spins_long:
                 self._end_team()
 
     def _end_team(self) -> None:

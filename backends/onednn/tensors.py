@@ -1,7 +1,7 @@
 """Tensors as a plan sees them: strided views of buffers that have no address yet.
 
-Every 8-bit tensor is held as uint8, because oneDNN's int8 convolution is inexact without VNNI. An int8
-value is held with its top bit flipped, which adds 128 to it and to its zero point.
+Between calls, every 8-bit tensor is held as uint8, because oneDNN's int8 convolution is inexact without
+VNNI. An int8 value is held with its top bit flipped, which adds 128 to it and to its zero point.
 """
 
 from __future__ import annotations

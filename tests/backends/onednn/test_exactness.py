@@ -3,8 +3,8 @@ import pytest
 
 from quantkit.backends.encoding import FLOAT
 from quantkit.backends.onednn.accumulator import exact_terms
-from quantkit.backends.operators import Fc
-from quantkit.backends.samples.sampler import Case, Sampler
+from quantkit.backends.operators import AvgPool, Fc
+from quantkit.backends.samples.sampler import Case, Sampler, window
 from tests.backends.onednn import sweep
 
 
@@ -44,3 +44,13 @@ def test_a_large_bound_costs_nothing_where_the_output_would_saturate(onednn):
 
     extremes = np.concatenate([case.op.weights > 0, case.op.weights < 0]).astype(np.uint8) * np.uint8(255)
     assert list(sweep.faults([case, Case("extremes", case.op, (extremes,))])) == []
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_mean_is_rounded_as_its_own_type_rounds_it(onednn, dtype):
+    """Adding 128 to each value moves the error of sum * float32(1 / n), which decides a tie."""
+    sample = Sampler(dtype)
+    odd = sample.exact(0.1, 101)
+    pools = (AvgPool(x=odd, out=odd, window=window((size,))) for size in range(2, 64, 2))
+    cases = [Case(f"{op.window.kernel}", op, (sample.tensor((1, 64, 200)),)) for op in pools]
+    assert list(sweep.faults(cases)) == []

@@ -15,7 +15,8 @@ from tests.backends.onednn import network
 def thread_count():
     return len(os.listdir("/proc/self/task"))
 
-x, program = network.image((2, 3, 96, 96)), onednn.load().compile(network.segment(), 2)
+x = network.image((2, 3, 96, 96))
+program = onednn.load().compile(network.segment(outputs=("flat",)), 2)
 alone = thread_count()
 (first,) = program([x])
 """
