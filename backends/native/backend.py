@@ -1,0 +1,44 @@
+"""The kernels that the native backend has, and those that this CPU runs."""
+
+from __future__ import annotations
+
+import os
+
+from quantkit.backends.cores import available_cores
+from quantkit.backends.interface import Backend, Segment
+from quantkit.backends.native import _core
+from quantkit.backends.native.program import NativeProgram
+from quantkit.errors import one_of
+
+# Each instruction set, with those that a cap at it still allows.
+_ALLOWED = {
+    "portable": {"portable"},
+    "avx2": {"portable", "avx2"},
+    "avx_vnni": {"portable", "avx2", "avx_vnni"},
+    "avx512_vnni": {"portable", "avx2", "avx_vnni", "avx512_vnni"},
+    "neon_dot": {"portable", "neon_dot"},
+}
+
+_DOT_FAMILIES = ("conv", "depthwise", "fc")
+_LOOP_FAMILIES = ("max_pool", "avg_pool", "add", "concat", "quantize", "dequantize", "requantize", "compare")
+# A dot product instruction is all that the other two add, and plain loops have no use for it.
+_LOOP_ISAS = ("portable", "avx2", "avx512_vnni")
+
+
+class NativeBackend(Backend):
+    name = "native"
+
+    def features(self) -> frozenset[str]:
+        found = frozenset(_core.supported_isas())
+        if cap := os.environ.get("QUANTKIT_MAX_ISA"):
+            return found & _ALLOWED[one_of("QUANTKIT_MAX_ISA", cap, tuple(_ALLOWED))]
+        return found
+
+    def kernel_ids(self) -> frozenset[str]:
+        dot = {f"native.{family}.{isa}" for family in _DOT_FAMILIES for isa in _ALLOWED}
+        return frozenset(dot | {f"native.{family}.{isa}" for family in _LOOP_FAMILIES for isa in _LOOP_ISAS})
+
+    def compile(self, segment: Segment, threads: int) -> NativeProgram:
+        fastest = [isa for isa in _ALLOWED if isa in self.features()][-1]
+        # Threads that share a core only get in each other's way.
+        return NativeProgram(segment, min(threads, available_cores()) if threads > 1 else 1, fastest)

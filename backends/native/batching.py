@@ -1,0 +1,55 @@
+"""Runs a large batch a few samples at a time, so that tensors stay in cache and memory stays flat."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from quantkit.backends import operators as ops
+from quantkit.backends.interface import Call, Segment
+from quantkit.backends.views import Reshape, Transpose
+
+_CACHED_BYTES = 512 << 10
+"""What the tensors of one step should add up to: about half of a core's L2 cache."""
+
+_REUSE = 64
+"""Multiplications for each weight, below which a slice would wait for its weights to arrive from memory."""
+
+_SAMPLEWISE = (ops.Conv, ops.MaxPool, ops.AvgPool, ops.Add, ops.Requantize, Reshape)
+
+
+def slice_size(segment: Segment, shapes: Mapping[str, ops.Shape], threads: int) -> int | None:
+    """How many samples to take at a time, or None to take the tensors whole."""
+    batches = {shape[0] if shape else 0 for shape in shapes.values()}
+    samples = max(batches)
+    if len(batches) > 1 or samples < 2 or not all(_keeps_samples_apart(c, shapes) for c in segment.calls):
+        return None
+
+    elements = {name: math.prod(shape[1:]) for name, shape in shapes.items()}
+    busiest = max((sum(elements[n] for n in (*c.inputs, c.output)) for c in segment.calls), default=1)
+    layers = [(c.op, elements[c.output]) for c in segment.calls if isinstance(c.op, ops.Weighted)]
+    weights = sum(op.weights.size for op, _ in layers)
+    products = sum(op.weights.size // op.out_channels * outputs for op, outputs in layers)
+    ideal = max(1, _CACHED_BYTES // busiest, math.ceil(_REUSE * weights / max(products, 1)))
+    if ideal >= samples:
+        return None
+    # A last slice that is not full repeats samples, and one that has no partner is shared between threads.
+    sizes = range(ideal, ideal // 2, -1)
+    return min(sizes, key=lambda size: (-samples % size, math.ceil(samples / size) % threads))
+
+
+def _keeps_samples_apart(call: Call, shapes: Mapping[str, ops.Shape]) -> bool:
+    """Given that every tensor has the same size on axis 0."""
+    rank = len(shapes[call.output])
+    if not isinstance(call.op, Reshape) and any(len(shapes[name]) != rank for name in call.inputs):
+        return False
+    match call.op:
+        case Transpose(perm=perm):
+            return perm[0] == 0
+        case ops.Concat(axis=axis):
+            return axis % rank != 0
+        case ops.Converting(encoding=encoding):
+            return encoding.axis is None or encoding.axis % rank != 0
+        case ops.Fc():
+            return rank > 1
+    return isinstance(call.op, _SAMPLEWISE)

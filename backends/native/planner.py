@@ -1,0 +1,203 @@
+"""Plans a segment for inputs of given shapes and strides: layouts, copies, and places in the arena."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.backends import operators as ops
+from quantkit.backends.interface import Call, Segment, blame, describe
+from quantkit.backends.native import _core
+from quantkit.backends.native.batching import slice_size
+from quantkit.backends.native.builder import Builder
+from quantkit.backends.native.lowering import FAMILIES, Lowered, Site
+from quantkit.backends.native.tensor import Order, Storage, Tensor, channels_last
+from quantkit.backends.views import Reshape, Transpose
+from quantkit.errors import DataError
+
+
+class Input(NamedTuple):
+    shape: ops.Shape
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class Output(NamedTuple):
+    """Allocated row-major in `stored_shape`, and handed over transposed by `axes`, if there are any."""
+
+    stored_shape: ops.Shape
+    dtype: str
+    axes: Order | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The arrays of a run are the inputs, the outputs, and then the constants."""
+
+    compiled: _core.Plan
+    arena_size: int
+    outputs: list[Output]
+    constants: list[NDArray[np.float32]]
+    call_of_step: list[int]
+    largest_call: int
+    """The one to name when memory runs out."""
+
+
+class Planner:
+    """Packs the weights at once, and keeps only their shapes."""
+
+    def __init__(self, segment: Segment, threads: int, copy_isa: str) -> None:
+        store = _core.WeightStore(sum(map(_packed_size, segment.calls)))
+        self._lowered = [_lower(call, store) for call in segment.calls]
+        self.segment = replace(segment, calls=tuple(map(_without_weights, segment.calls)))
+        self._threads = threads
+        self._feeds_window = _feeds_window(segment)
+        self._copier = cache(
+            lambda size, flip: _core.prepare(
+                "copy", copy_isa, {"words": size == 4, "flip": 0x80 * flip}, _core.WeightStore(0)
+            )
+        )
+
+    def plan(self, inputs: Sequence[Input]) -> Plan:
+        segment = self.segment
+        whole_shapes = segment.shapes([x.shape for x in inputs])
+        dtypes = _dtypes(segment, inputs)
+        size = slice_size(segment, whole_shapes, self._threads)
+        shapes = {name: (size, *shape[1:]) if size else shape for name, shape in whole_shapes.items()}
+
+        builder = Builder(self._copier, first_free_slot=len(inputs) + len(segment.outputs))
+        tensors = {}
+        for slot, (name, x) in enumerate(zip(segment.inputs, inputs, strict=True)):
+            tensor = Tensor(Storage(0, slot), x.dtype.itemsize, shapes[name], x.strides)
+            if dtypes[name] == "int8":
+                order = self._layout(name, tensor.shape) or tensor.order
+                tensor = builder.copy(tensor, Tensor.dense(tensor.shape, 1, order), flip=True)
+            tensors[name] = tensor
+        for builder.call, (call, lowered) in enumerate(zip(segment.calls, self._lowered, strict=True)):
+            shape, item_size = shapes[call.output], np.dtype(dtypes[call.output]).itemsize
+            operands = [tensors[name] for name in call.inputs]
+            with blame(call, "native"):
+                site = Site(builder, operands, shape, item_size, self._layout(call.output, shape))
+                tensors[call.output] = lowered(site)
+
+        outputs, sample_strides = [], [x.strides[0] if size else 0 for x in inputs]
+        for slot, name in enumerate(segment.outputs, len(inputs)):
+            tensor = tensors[name]
+            order = _output_order(tensor, batch_first=size is not None)
+            _deliver(builder, tensor, order, slot, flip=dtypes[name] == "int8")
+            axes = None if order == tuple(sorted(order)) else tuple(map(order.index, sorted(order)))
+            outputs.append(Output(tuple(whole_shapes[name][axis] for axis in order), dtypes[name], axes))
+            sample_strides.append(
+                Tensor.dense(tensor.shape, tensor.item_size, order).strides[0] if size else 0
+            )
+
+        samples = inputs[0].shape[0] if size else 1
+        compiled = _core.Plan(
+            samples, size or 1, sample_strides + [0] * len(builder.constants), self._threads
+        )
+        self._add_steps(compiled, builder)
+        steps = builder.steps
+        largest = max(steps, key=lambda step: step.operands[0].storage.size).call if steps else 0
+        return Plan(
+            compiled, compiled.arena_size, outputs, builder.constants, [s.call for s in steps], largest
+        )
+
+    def _layout(self, name: str, shape: ops.Shape) -> Order | None:
+        return channels_last(len(shape)) if name in self._feeds_window else None
+
+    def _add_steps(self, compiled: _core.Plan, builder: Builder) -> None:
+        offsets, _ = builder.arena_offsets()
+        for step in builder.steps:
+            views = [
+                (0, offsets[x.storage] + x.offset, x.item_size, x.shape, x.strides)
+                if x.storage.slot is None
+                else (1 + x.storage.slot, x.offset, x.item_size, x.shape, x.strides)
+                for x in step.operands
+            ]
+            with blame(self.segment.calls[step.call], "native"):
+                compiled.add(step.kernel, views, step.attributes)
+
+
+def _lower(call: Call, store: _core.WeightStore) -> Lowered:
+    match call.op:
+        case Transpose(perm=perm):
+            return lambda site: site.inputs[0].transposed(perm)
+        case Reshape():
+            return lambda site: site.builder.reshaped(site.inputs[0], site.shape)
+    assert call.kernel is not None
+    with blame(call, "native"):
+        _, family, isa = call.kernel.split(".")
+        return FAMILIES[family](call.op, lambda name, attributes: _core.prepare(name, isa, attributes, store))
+
+
+def _packed_size(call: Call) -> int:
+    """A generous guess, which costs nothing: pages that stay untouched take no memory."""
+    op = call.op
+    return (
+        (op.weights.size // op.out_channels + 128) * (op.out_channels + 16)
+        if isinstance(op, ops.Weighted)
+        else 0
+    )
+
+
+def _without_weights(call: Call) -> Call:
+    if not isinstance(call.op, ops.Weighted):
+        return call
+    outline = np.broadcast_to(np.zeros((), call.op.weights.dtype), call.op.weights.shape)
+    return replace(call, op=replace(call.op, weights=outline))
+
+
+def _feeds_window(segment: Segment) -> set[str]:
+    """The tensors that a conv or a pool reads, directly or through ops that keep the layout."""
+    names: set[str] = set()
+    for call in reversed(segment.calls):
+        passes_on = call.output in names and not isinstance(call.op, Transpose | Reshape | ops.Fc)
+        if passes_on or isinstance(call.op, ops.Conv | ops.MaxPool | ops.AvgPool):
+            names.update(call.inputs)
+    return names
+
+
+def _dtypes(segment: Segment, inputs: Sequence[Input]) -> dict[str, str]:
+    """The type of every tensor, or a `DataError` if a kernel would misread one."""
+    dtypes = {name: str(x.dtype) for name, x in zip(segment.inputs, inputs, strict=True)}
+    for call in segment.calls:
+        for name, expected in zip(call.inputs, _input_dtypes(call.op), strict=False):
+            if dtypes[name] != expected:
+                message = f"At {describe(call)}: expected {expected} values, but got {dtypes[name]}."
+                raise DataError(message, node=call.node or None, backend="native")
+        dtypes[call.output] = call.op.out_dtype
+    return dtypes
+
+
+def _input_dtypes(op: ops.Op) -> tuple[str, ...]:
+    match op:
+        case ops.Quantize():
+            return ("float32",)
+        case ops.Compare():
+            return op.dtype, "float32"
+        case ops.Add(y=second) | ops.Weighted(residual=second) if second:
+            return op.dtype, second.dtype
+        case ops.Concat(parts=parts):
+            return tuple(part.dtype for part in parts)
+    return (op.dtype,)
+
+
+def _output_order(tensor: Tensor, *, batch_first: bool) -> Order:
+    order = tuple(range(len(tensor.shape)))
+    if not tensor.is_dense(order):
+        order = tensor.order
+    return (0, *(axis for axis in order if axis != 0)) if batch_first else order
+
+
+def _deliver(builder: Builder, tensor: Tensor, order: Order, slot: int, *, flip: bool) -> None:
+    """Has the producer write straight into the caller's array if it can, and otherwise copies."""
+    target = Tensor.dense(tensor.shape, tensor.item_size, order)
+    fits = tensor.is_dense(order) and tensor.storage.size == target.storage.size
+    if flip or not fits or tensor.storage.slot is not None:
+        tensor = builder.copy(tensor, target, flip=flip)
+    tensor.storage.slot = slot

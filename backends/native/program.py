@@ -1,0 +1,64 @@
+"""A segment that runs in one call of the compiled code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from quantkit.backends.interface import Allocator, Array, Segment, blame
+from quantkit.backends.memory import CACHED_SHAPES
+from quantkit.backends.native import _core
+from quantkit.backends.native.planner import Input, Plan, Planner
+
+
+class NativeProgram:
+    def __init__(self, segment: Segment, threads: int, copy_isa: str) -> None:
+        planner = Planner(segment, threads, copy_isa)
+        self._calls = planner.segment.calls
+        self._plan_for = lru_cache(CACHED_SHAPES)(lambda *inputs: planner.plan([Input(*x) for x in inputs]))
+        # One for each run that was under way at the same time. A list needs no lock, so a fork finds none held.
+        self._arenas: list[_core.Memory] = []
+
+    def __call__(self, inputs: Sequence[Array], empty: Allocator = np.empty) -> list[Array]:
+        return self._run(inputs, empty, timed=False)[1]
+
+    def profile(self, inputs: Sequence[Array]) -> list[float]:
+        """Runs once, and gives the seconds of each call. A copy counts towards the call that needs it."""
+        plan, _, step_seconds = self._run(inputs, np.empty, timed=True)
+        seconds = [0.0] * len(self._calls)
+        for call, elapsed in zip(plan.call_of_step, step_seconds, strict=True):
+            seconds[call] += elapsed
+        return seconds
+
+    def _run(
+        self, inputs: Sequence[Array], empty: Allocator, timed: bool
+    ) -> tuple[Plan, list[Array], list[float]]:
+        arrays = [x if x.flags.aligned else x.copy() for x in inputs]
+        plan = self._plan_for(*[(x.shape, x.strides, x.dtype) for x in arrays])
+        try:
+            outputs = [empty(shape, dtype) for shape, dtype, _ in plan.outputs]
+            arena = self._take_arena(plan.arena_size)
+        except (MemoryError, ValueError):  # NumPy raises the second for a size that it cannot even count.
+            with blame(self._calls[plan.largest_call], "native"):
+                raise
+        try:
+            seconds = plan.compiled.run(arrays + outputs + plan.constants, arena, timed)
+        except _core.StepError as error:
+            step, message = error.args
+            with blame(self._calls[plan.call_of_step[step]], "native"):
+                raise RuntimeError(message) from None
+        finally:
+            self._arenas.append(arena)
+        for index, (_, _, axes) in enumerate(plan.outputs):
+            if axes:
+                outputs[index] = outputs[index].transpose(axes)
+        return plan, outputs, seconds
+
+    def _take_arena(self, size: int) -> _core.Memory:
+        try:
+            arena = self._arenas.pop()
+        except IndexError:
+            return _core.Memory(size)
+        return arena if arena.size >= size else _core.Memory(size)

@@ -1,0 +1,29 @@
+// The 256-bit dot product of CPUs without AVX-512: Alder Lake and later.
+#include "isa/ymm.h"
+#include "micro/table.h"
+
+// The tests can ask for AVX-512's encoding of the same instruction, to run this file on more CPUs.
+#ifdef QUANTKIT_AVX_VNNI_AS_EVEX
+#define QK_ENCODING "%{evex%} "
+#else
+#define QK_ENCODING "%{vex%} "
+#endif
+
+namespace quantkit {
+namespace {
+
+struct AvxVnni : Ymm<AvxVnni> {
+  static constexpr bool kPairsSaturate = false;
+
+  QK_INLINE static void dot(Ints& sums, Ints input, Ints weights) {
+    Ints result = sums;
+    asm(QK_ENCODING "vpdpbusd %2, %1, %0" : "+x"(result) : "x"(input), "x"(weights));
+    sums = result;
+  }
+};
+
+}  // namespace
+
+extern constexpr Microkernels kAvxVnni = microkernels<AvxVnni>();
+
+}  // namespace quantkit

@@ -1,0 +1,65 @@
+#include "isa/detect.h"
+
+#include <stdexcept>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace quantkit {
+
+extern const Microkernels kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kNeonDot;
+
+namespace {
+
+struct Isa {
+  const char* name;
+  const Microkernels* microkernels;
+};
+
+std::vector<Isa> detect() {
+  std::vector<Isa> found{{"portable", &kPortable}};
+#if defined(__x86_64__)
+  // These also ask whether the operating system saves the wide registers.
+  __builtin_cpu_init();
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512_vnni = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+                           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
+                           __builtin_cpu_supports("bmi2");
+#ifdef QUANTKIT_AVX_VNNI_AS_EVEX
+  const bool avx_vnni = avx512_vnni;
+#else
+  unsigned eax, ebx, ecx, edx;
+  const bool avx_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
+#endif
+  if (avx2) found.push_back({"avx2", &kAvx2});
+  if (avx2 && avx_vnni) found.push_back({"avx_vnni", &kAvxVnni});
+  if (avx2 && avx512_vnni) found.push_back({"avx512_vnni", &kAvx512Vnni});
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back({"neon_dot", &kNeonDot});
+#elif defined(__aarch64__) && defined(__APPLE__)
+  found.push_back({"neon_dot", &kNeonDot});  // Every Arm Mac has it.
+#endif
+  return found;
+}
+
+const std::vector<Isa> kDetected = detect();
+
+}  // namespace
+
+std::vector<std::string> supported_isas() {
+  std::vector<std::string> names;
+  for (const Isa& isa : kDetected) names.push_back(isa.name);
+  return names;
+}
+
+const Microkernels& microkernels_for(const std::string& name) {
+  for (const Isa& isa : kDetected) {
+    if (name == isa.name) return *isa.microkernels;
+  }
+  throw std::invalid_argument("this CPU lacks " + name);
+}
+
+}  // namespace quantkit

@@ -1,0 +1,68 @@
+// Any CPU, through the compiler's generic vectors.
+#include "micro/table.h"
+
+namespace quantkit {
+namespace {
+
+struct Portable {
+  using Ints = std::int32_t __attribute__((vector_size(16)));
+  using Floats = float __attribute__((vector_size(16)));
+  static constexpr int kLanes = 4, kRows = 3, kVectors = 2;
+  static constexpr bool kPairsSaturate = false;
+  static constexpr int kInputOffset = 0;
+
+  QK_INLINE static Ints input(Ints quads) { return quads; }
+
+  // A single product always fits 16 bits. The sums are unsigned because they may wrap on the way.
+  QK_INLINE static void dot(Ints& sums, Ints input, Ints weights) {
+    const Shorts even = Shorts(Halves(input) & 0xFF) * (Shorts(Halves(weights) << 8) >> 8);
+    const Shorts odd = Shorts(Halves(input) >> 8) * (Shorts(weights) >> 8);
+    sums = Ints(Words(sums) + Words(sum_pairs(even) + sum_pairs(odd)));
+  }
+
+  QK_INLINE static Floats fma(Floats a, Floats b, Floats c) {
+    for (int lane = 0; lane < kLanes; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+    return c;
+  }
+
+  QK_INLINE static Ints widen(const std::uint8_t* bytes, int count) {
+    Ints lanes{};
+    for (int lane = 0; lane < count; ++lane) lanes[lane] = bytes[lane];
+    return lanes;
+  }
+
+  template <int N>
+  static void narrow(const Floats (&values)[N], int zero_point, std::uint8_t* bytes, int count) {
+    const float zero = static_cast<float>(zero_point);
+    std::uint8_t rounded[N * kLanes];
+    for (int i = 0; i < N * kLanes; ++i) {
+      rounded[i] = Elementwise<Portable>::stored<std::uint8_t>(values[i / kLanes][i % kLanes], -zero,
+                                                               255 - zero, zero);
+    }
+    std::memcpy(bytes, rounded, count);
+  }
+
+  template <int N>
+  QK_INLINE static void interleave(const std::uint8_t* const (&rows)[kQuad], int count, Ints (&quads)[N]) {
+    std::uint8_t woven[N * kLanes][kQuad] = {};
+    for (int channel = 0; channel < count; ++channel) {
+      for (int row = 0; row < kQuad; ++row) woven[channel][row] = rows[row][channel];
+    }
+    std::memcpy(quads, woven, sizeof woven);
+  }
+
+ private:
+  using Shorts = std::int16_t __attribute__((vector_size(16)));
+  using Halves = std::uint16_t __attribute__((vector_size(16)));
+  using Words = std::uint32_t __attribute__((vector_size(16)));
+
+  QK_INLINE static Ints sum_pairs(Shorts pairs) {
+    return (Ints(Words(pairs) << 16) >> 16) + (Ints(pairs) >> 16);
+  }
+};
+
+}  // namespace
+
+extern constexpr Microkernels kPortable = microkernels<Portable>();
+
+}  // namespace quantkit

@@ -1,0 +1,53 @@
+#include "memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <new>
+
+namespace quantkit {
+namespace {
+
+constexpr Index kHugePage = 2 << 20;
+constexpr std::align_val_t kAlignment{kCacheLine};
+
+// Whole huge pages, and one to spare for aligning the first.
+Index mapped_size(Index size) { return round_up(size, kHugePage) + kHugePage; }
+
+}  // namespace
+
+Memory::Memory(Index size) : size_(size) {
+  if (size < 0 || size > INT64_MAX / 2) throw std::bad_alloc();
+  if (size < kHugePage / 4) {
+    data_ = static_cast<std::uint8_t*>(operator new(size, kAlignment));
+    return;
+  }
+  mapping_ = mmap(nullptr, mapped_size(size), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping_ == MAP_FAILED) throw std::bad_alloc();
+  data_ = static_cast<std::uint8_t*>(mapping_) + -reinterpret_cast<std::uintptr_t>(mapping_) % kHugePage;
+#ifdef MADV_HUGEPAGE
+  madvise(data_, round_up(size, kHugePage), MADV_HUGEPAGE);  // Only advice: a refusal changes nothing.
+#endif
+}
+
+Memory::~Memory() {
+  if (mapping_) {
+    munmap(mapping_, mapped_size(size_));
+  } else {
+    operator delete(data_, kAlignment);
+  }
+}
+
+std::shared_ptr<std::uint8_t> WeightStore::take(Index size) {
+  size = round_up(size, kCacheLine);
+  if (!slab_ || used_ + size > slab_->size()) {
+    slab_ = std::make_shared<Memory>(std::max(size, expected_));
+    used_ = 0;
+  }
+  std::shared_ptr<std::uint8_t> bytes(slab_, slab_->data() + used_);
+  used_ += size;
+  expected_ -= size;
+  return bytes;
+}
+
+}  // namespace quantkit

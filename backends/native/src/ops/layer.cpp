@@ -1,0 +1,174 @@
+#include "ops/layer.h"
+
+#include <cstring>
+#include <numeric>
+
+namespace quantkit {
+namespace {
+
+// Moves as much of each weight to `taken` as the dot product multiplies exactly, and says if any is left.
+//
+// A weight less its zero point can pass 8 bits. And where neighbouring products are summed in 16 bits, two
+// weights of one sign may total only 128. Both are rare in trained models, so the rest stays sparse.
+bool take_exact_part(std::int16_t* __restrict weights, std::int8_t* __restrict taken, Index count,
+                     bool pairs_saturate) {
+  using Short = std::int16_t;
+  const Short pair_limit = pairs_saturate ? 128 : 256;
+  Short left = 0;
+  for (Index i = 0; i < count; i += 2) {
+    const Short first = std::min<Short>(std::max<Short>(weights[i], -128), 127);
+    const Short lowest = std::max<Short>(-128, -pair_limit - first);
+    const Short highest = std::min<Short>(127, pair_limit - first);
+    const Short second = std::min<Short>(std::max<Short>(weights[i + 1], lowest), highest);
+    taken[i] = static_cast<std::int8_t>(first);
+    taken[i + 1] = static_cast<std::int8_t>(second);
+    left |= weights[i] -= first;
+    left |= weights[i + 1] -= second;
+  }
+  return left != 0;
+}
+
+}  // namespace
+
+Layer::Layer(const Attributes& attributes)
+    : y(Slide::read(attributes, "y")),
+      x(Slide::read(attributes, "x")),
+      groups(attributes.integer("groups", 1)),
+      out_channels(attributes.integer("out_channels", 1)),
+      group_inputs(attributes.integer("group_inputs", 1)),
+      input_zero_point(static_cast<std::uint8_t>(attributes.integer("x_zero_point", 0, 255))),
+      has_residual(attributes.flag("residual")),
+      epilogue{attributes.real("y_multiplier"),
+               static_cast<std::int32_t>(attributes.integer("y_zero_point", 0, 255)),
+               static_cast<std::int32_t>(attributes.integer("zero_point", 0, 255)),
+               attributes.real("low"),
+               attributes.real("high"),
+               attributes.flag("clips"),
+               attributes.flag("real_output")} {
+  require(out_channels % groups == 0, "the groups do not divide the output channels");
+  require(checked_product(taps(), group_inputs) <= INT32_MAX, "a filter is too large");
+}
+
+Window Layer::place(const Operands& operands, const Attributes& attributes) const {
+  require(operands.size() == (has_residual ? 3 : 2), "a layer has the wrong number of operands");
+  const Window window =
+      Window::place(y, x, operands, attributes, groups * group_inputs, out_channels, item_size());
+  require(!has_residual || operands[2].is_dense(operands[0].shape, 1), "a residual must match the output");
+  return window;
+}
+
+Weights::Weights(const Layer& layer, const Attributes& attributes)
+    : bias(attributes.array<std::int32_t>("bias", layer.out_channels)),
+      multipliers(attributes.array<float>("multipliers", layer.out_channels)),
+      taps_(layer.taps()),
+      inputs_(layer.group_inputs),
+      sign_bit_(attributes.flag("signed_weights") ? 0x80 : 0),
+      values_(attributes.array<std::uint8_t>("weights", layer.out_channels * taps_ * inputs_)),
+      zero_points_(attributes.array<std::int32_t>("weight_zero_points", layer.out_channels)) {
+  for (const Index zero_point : zero_points_) {
+    require(Range{0, 256}.contains(zero_point + sign_bit_), "a weight's zero point is out of range");
+  }
+}
+
+void Weights::centered(Index channel, std::int16_t* __restrict row) const {
+  const std::uint8_t* values = values_.data() + channel * taps_ * inputs_;
+  const int zero_point = zero_points_[channel] + sign_bit_;
+  const auto center = [&](std::uint8_t value) {
+    return static_cast<std::int16_t>((value ^ sign_bit_) - zero_point);
+  };
+  if (taps_ == 1) {
+    std::transform(values, values + inputs_, row, center);
+    return;
+  }
+  for (Index tap = 0; tap < taps_; ++tap) {
+    for (Index input = 0; input < inputs_; ++input) *row++ = center(values[input * taps_ + tap]);
+  }
+}
+
+std::vector<Range> split_channels(Index first, Index count, const DotKernels& dot) {
+  const Index vectors = divide_up(count, dot.lanes), panels = divide_up(vectors, dot.vectors);
+  std::vector<Range> ranges;
+  for (Index panel = 0, begin = 0; panel < panels; ++panel) {
+    const Index end = std::min(count, begin + (vectors / panels + (panel < vectors % panels)) * dot.lanes);
+    ranges.push_back({first + begin, first + end});
+    begin = end;
+  }
+  return ranges;
+}
+
+PackedPanel::PackedPanel(const Layer& layer, const Weights& weights, Range channels,
+                         std::span<std::int16_t> rows, Index taps, Index quads_per_tap, const DotKernels& dot,
+                         WeightStore& store)
+    : channels(channels),
+      vectors(divide_up(channels.size(), dot.lanes)),
+      width_(vectors * dot.lanes),
+      quads_(taps * quads_per_tap),
+      memory_(store.take(size())) {
+  // Each line of `words` is a bias, a multiplier or a quad, for all channels.
+  std::uint8_t* const words = memory_.get();
+  const Index depth = quads_ * kQuad, line = width_ * kQuad;
+  if (channels.size() < width_) std::memset(words, 0, size());
+
+  std::vector<std::int8_t> taken(channels.size() * depth);
+  bool any_left = false;
+  for (Index lane = 0; lane < channels.size(); ++lane) {
+    std::int16_t* row = &rows[lane * depth];
+    // The input's zero point moves into the bias. That may wrap, and the finished sum wraps back.
+    const std::uint32_t total = std::accumulate(row, row + depth, std::uint32_t{0});
+    const std::uint32_t bias =
+        weights.bias[channels.begin + lane] - total * (layer.input_zero_point - dot.input_offset);
+    std::memcpy(words + lane * kQuad, &bias, kQuad);
+    std::memcpy(words + line + lane * kQuad, &weights.multipliers[channels.begin + lane], kQuad);
+    any_left |= take_exact_part(row, &taken[lane * depth], depth, dot.pairs_saturate);
+  }
+  constexpr Index kBlock = kCacheLine / kQuad;  // Transposing by blocks keeps both sides in cache.
+  for (Index first = 0; first < quads_; first += kBlock) {
+    for (Index lane = 0; lane < channels.size(); ++lane) {
+      const std::int8_t* from = &taken[lane * depth];
+      std::uint8_t* to = words + 2 * line + lane * kQuad;
+      for (Index quad = first, end = std::min(first + kBlock, quads_); quad < end; ++quad) {
+        std::memcpy(to + quad * line, from + quad * kQuad, kQuad);
+      }
+    }
+  }
+  if (any_left) pack_extras(rows, taps, dot.pairs_saturate);
+}
+
+void PackedPanel::pack_extras(std::span<std::int16_t> rows, Index taps, bool pairs_saturate) {
+  const auto weights_at = [&](Index lane, Index quad) { return &rows[(lane * quads_ + quad) * kQuad]; };
+  std::vector<std::uint64_t> left(quads_);
+  for (Index lane = 0; lane < channels.size(); ++lane) {
+    for (Index quad = 0; quad < quads_; ++quad) {
+      std::uint64_t four;
+      std::memcpy(&four, weights_at(lane, quad), sizeof four);
+      left[quad] |= four;
+    }
+  }
+  for (Index quad = 0; quad < quads_; ++quad) {
+    if (quad % (quads_ / taps) == 0) extras_before_tap_.push_back(static_cast<std::int32_t>(extras()));
+    for (bool more = left[quad] != 0; more;) {
+      extra_weights_.resize((extras() + 1) * width_ * kQuad);
+      std::int8_t* taken = &extra_weights_[extras() * width_ * kQuad];
+      extra_quads_.push_back(static_cast<std::int32_t>(quad));
+      more = false;
+      for (Index lane = 0; lane < channels.size(); ++lane) {
+        more |= take_exact_part(weights_at(lane, quad), taken + lane * kQuad, kQuad, pairs_saturate);
+      }
+    }
+  }
+  extras_before_tap_.push_back(static_cast<std::int32_t>(extras()));
+}
+
+Panel PackedPanel::panel() const {
+  const std::uint8_t* words = memory_.get();
+  const Index line = width_ * kQuad;
+  return {reinterpret_cast<const std::int32_t*>(words),
+          reinterpret_cast<const float*>(words + line),
+          reinterpret_cast<const std::int8_t*>(words + 2 * line),
+          extra_weights_.data(),
+          extra_quads_.data(),
+          extra_quads_.empty() ? nullptr : extras_before_tap_.data(),
+          static_cast<int>(channels.size())};
+}
+
+}  // namespace quantkit

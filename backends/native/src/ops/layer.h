@@ -1,0 +1,75 @@
+// What dense and depthwise convs share: their constants, and how weights are packed into panels.
+#pragma once
+
+#include "ops/window.h"
+
+namespace quantkit {
+
+// The shape of a layer, and what happens to its sums.
+struct Layer {
+  explicit Layer(const Attributes&);
+
+  Index taps() const { return y.kernel * x.kernel; }
+  Index item_size() const { return epilogue.real_output ? sizeof(float) : 1; }
+
+  // The operands are the output, the input, and perhaps a residual.
+  Window place(const Operands&, const Attributes&) const;
+
+  Destination destination(std::uint8_t* const* data, Index pixel, Index channel) const {
+    const Index offset = pixel * out_channels + channel;
+    return {data[0] + offset * item_size(), has_residual ? data[2] + offset : nullptr, out_channels};
+  }
+
+  Slide y, x;
+  Index groups, out_channels, group_inputs;
+  std::uint8_t input_zero_point;
+  bool has_residual;
+  Epilogue epilogue;
+};
+
+// The arrays that Python lends for packing. Weights are (out channel, in channel of the group, y, x).
+class Weights {
+ public:
+  Weights(const Layer&, const Attributes&);
+
+  // One output channel's weights less their zero point, in the order (y, x, in channel).
+  void centered(Index channel, std::int16_t* row) const;
+
+  std::span<const std::int32_t> bias;
+  std::span<const float> multipliers;
+
+ private:
+  Index taps_, inputs_;
+  std::uint8_t sign_bit_;
+  std::span<const std::uint8_t> values_;
+  std::span<const std::int32_t> zero_points_;
+};
+
+// Cuts `count` channels, from `first` on, into as few panels as possible, of nearly equal widths.
+std::vector<Range> split_channels(Index first, Index count, const DotKernels&);
+
+// A Panel and the memory behind it.
+class PackedPanel {
+ public:
+  // `rows` holds `taps * quads_per_tap` quads of centered weights for each channel, and is used up.
+  PackedPanel(const Layer&, const Weights&, Range channels, std::span<std::int16_t> rows, Index taps,
+              Index quads_per_tap, const DotKernels&, WeightStore&);
+
+  Panel panel() const;
+  Index extras() const { return std::ssize(extra_quads_); }
+  Index size() const { return (2 + quads_) * width_ * kQuad; }
+  std::uintptr_t end_address() const { return reinterpret_cast<std::uintptr_t>(memory_.get()) + size(); }
+
+  Range channels;
+  Index vectors;
+
+ private:
+  void pack_extras(std::span<std::int16_t> rows, Index taps, bool pairs_saturate);
+
+  Index width_, quads_;
+  std::shared_ptr<std::uint8_t> memory_;  // The bias, the multipliers, and then the weights.
+  std::vector<std::int8_t> extra_weights_;
+  std::vector<std::int32_t> extra_quads_, extras_before_tap_;
+};
+
+}  // namespace quantkit
