@@ -57,6 +57,65 @@ kernels:
   - {id: reference.requantize, op: requantize, dtypes: *both}
   - {id: reference.compare, op: compare, dtypes: *both}
 
+  - id: native.depthwise.avx512_vnni
+    op: conv
+    dtypes: *both
+    requires: [avx512_vnni]
+    where: &native_depthwise
+      accumulator_bound: *fits_int32
+      spatial_dims: &native_planar {max: 2, reason: the native kernels slide windows over one or two axes}
+      grouping: {in: [depthwise], reason: each lane of a vector filters one channel}
+  - {id: native.depthwise.avx_vnni, op: conv, dtypes: *both, requires: [avx_vnni], where: *native_depthwise}
+  - {id: native.depthwise.avx2, op: conv, dtypes: *both, requires: [avx2], where: *native_depthwise}
+  - {id: native.depthwise.neon_dot, op: conv, dtypes: *both, requires: [neon_dot], where: *native_depthwise}
+  - {id: native.depthwise.portable, op: conv, dtypes: *both, where: *native_depthwise}
+  - id: native.conv.avx512_vnni
+    op: conv
+    dtypes: *both
+    requires: [avx512_vnni]
+    where: &native_conv {accumulator_bound: *fits_int32, spatial_dims: *native_planar}
+  - {id: native.conv.avx_vnni, op: conv, dtypes: *both, requires: [avx_vnni], where: *native_conv}
+  - {id: native.conv.avx2, op: conv, dtypes: *both, requires: [avx2], where: *native_conv}
+  - {id: native.conv.neon_dot, op: conv, dtypes: *both, requires: [neon_dot], where: *native_conv}
+  - {id: native.conv.portable, op: conv, dtypes: *both, where: *native_conv}
+  - id: native.fc.avx512_vnni
+    op: fc
+    dtypes: *both
+    requires: [avx512_vnni]
+    where: &native_fc {accumulator_bound: *fits_int32}
+  - {id: native.fc.avx_vnni, op: fc, dtypes: *both, requires: [avx_vnni], where: *native_fc}
+  - {id: native.fc.avx2, op: fc, dtypes: *both, requires: [avx2], where: *native_fc}
+  - {id: native.fc.neon_dot, op: fc, dtypes: *both, requires: [neon_dot], where: *native_fc}
+  - {id: native.fc.portable, op: fc, dtypes: *both, where: *native_fc}
+  - id: native.max_pool.avx512_vnni
+    op: max_pool
+    dtypes: *both
+    requires: [avx512_vnni]
+    where: &native_pool {spatial_dims: *native_planar}
+  - {id: native.max_pool.avx2, op: max_pool, dtypes: *both, requires: [avx2], where: *native_pool}
+  - {id: native.max_pool.portable, op: max_pool, dtypes: *both, where: *native_pool}
+  - {id: native.avg_pool.avx512_vnni, op: avg_pool, dtypes: *both, requires: [avx512_vnni], where: *native_pool}
+  - {id: native.avg_pool.avx2, op: avg_pool, dtypes: *both, requires: [avx2], where: *native_pool}
+  - {id: native.avg_pool.portable, op: avg_pool, dtypes: *both, where: *native_pool}
+  - {id: native.add.avx512_vnni, op: add, dtypes: *both, requires: [avx512_vnni]}
+  - {id: native.add.avx2, op: add, dtypes: *both, requires: [avx2]}
+  - {id: native.add.portable, op: add, dtypes: *both}
+  - {id: native.concat.avx512_vnni, op: concat, dtypes: *both, requires: [avx512_vnni]}
+  - {id: native.concat.avx2, op: concat, dtypes: *both, requires: [avx2]}
+  - {id: native.concat.portable, op: concat, dtypes: *both}
+  - {id: native.quantize.avx512_vnni, op: quantize, dtypes: *both, requires: [avx512_vnni]}
+  - {id: native.quantize.avx2, op: quantize, dtypes: *both, requires: [avx2]}
+  - {id: native.quantize.portable, op: quantize, dtypes: *both}
+  - {id: native.dequantize.avx512_vnni, op: dequantize, dtypes: *both, requires: [avx512_vnni]}
+  - {id: native.dequantize.avx2, op: dequantize, dtypes: *both, requires: [avx2]}
+  - {id: native.dequantize.portable, op: dequantize, dtypes: *both}
+  - {id: native.requantize.avx512_vnni, op: requantize, dtypes: *both, requires: [avx512_vnni]}
+  - {id: native.requantize.avx2, op: requantize, dtypes: *both, requires: [avx2]}
+  - {id: native.requantize.portable, op: requantize, dtypes: *both}
+  - {id: native.compare.avx512_vnni, op: compare, dtypes: *both, requires: [avx512_vnni]}
+  - {id: native.compare.avx2, op: compare, dtypes: *both, requires: [avx2]}
+  - {id: native.compare.portable, op: compare, dtypes: *both}
+
   - id: onednn.conv
     op: conv
     dtypes: *both
@@ -123,16 +182,6 @@ gaps:
   - {backend: native, op: mul, dtypes: *both, reason: *unwritten}
   - {backend: native, op: lookup, dtypes: *both, reason: *unwritten}
   - {backend: native, op: resize, dtypes: *both, reason: *unwritten}
-  - {backend: native, op: conv, dtypes: *both, reason: *unwritten}
-  - {backend: native, op: fc, dtypes: *both, reason: *unwritten}
-  - {backend: native, op: max_pool, dtypes: *both, reason: *unwritten}
-  - {backend: native, op: avg_pool, dtypes: *both, reason: *unwritten}
-  - {backend: native, op: add, dtypes: *both, reason: *unwritten}
-  - {backend: native, op: concat, dtypes: *both, reason: *unwritten}
-  - {backend: native, op: quantize, dtypes: *both, reason: *unwritten}
-  - {backend: native, op: dequantize, dtypes: *both, reason: *unwritten}
-  - {backend: native, op: requantize, dtypes: *both, reason: *unwritten}
-  - {backend: native, op: compare, dtypes: *both, reason: *unwritten}
 
   - {backend: onednn, op: conv_transpose, dtypes: *both, reason: *unwritten}
   - {backend: onednn, op: matmul, dtypes: *both, reason: *unwritten}
