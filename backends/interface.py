@@ -5,13 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.backends.operators import Op, Shape
+from quantkit.backends.operators import Op, Shape, Weighted
 from quantkit.errors import DataError, KernelError, QuantkitError
 
 Array = Any
@@ -48,6 +48,16 @@ class Segment:
             except DataError as error:
                 raise DataError(f"At {describe(call)}: {error.message}.", node=call.node or None) from None
         return shapes
+
+    def without_weights(self) -> Segment:
+        """A copy that still knows its shapes, to keep once the weights are packed."""
+
+        def hollow(op: Op) -> Op:
+            if not isinstance(op, Weighted):
+                return op
+            return replace(op, weights=np.broadcast_to(np.zeros((), op.weights.dtype), op.weights.shape))
+
+        return replace(self, calls=tuple(replace(call, op=hollow(call.op)) for call in self.calls))
 
 
 class Program(Protocol):

@@ -1,8 +1,12 @@
 """Quantize ONNX models to int8 and run them, with the same bytes on every backend."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from quantkit.capabilities.matrix import capabilities
 from quantkit.errors import (
     BackendUnavailableError,
+    BudgetError,
     DataError,
     FallbackWarning,
     KernelError,
@@ -11,13 +15,54 @@ from quantkit.errors import (
     UnsupportedOperatorError,
 )
 
+if TYPE_CHECKING:
+    from quantkit import data, ops
+    from quantkit.ops.tensor import QTensor
+    from quantkit.quantizer import Budget, QuantizedModel, quantize
+    from quantkit.report import compare
+    from quantkit.runtime.planning import explain
+    from quantkit.runtime.session import Session
+
 __all__ = [
     "BackendUnavailableError",
+    "Budget",
+    "BudgetError",
     "DataError",
     "FallbackWarning",
     "KernelError",
     "ModelError",
+    "QTensor",
+    "QuantizedModel",
     "QuantkitError",
+    "Session",
     "UnsupportedOperatorError",
     "capabilities",
+    "compare",
+    "data",
+    "explain",
+    "ops",
+    "quantize",
 ]
+
+# Loaded on first use, so that a program that only runs models does not pay for the quantizer.
+_HOMES = {
+    "Budget": "quantizer",
+    "QTensor": "ops.tensor",
+    "QuantizedModel": "quantizer",
+    "Session": "runtime.session",
+    "compare": "report",
+    "explain": "runtime.planning",
+    "quantize": "quantizer",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            return getattr(import_module(f"quantkit.{_HOMES[name]}"), name)
+        if name in __all__:
+            return import_module(f"quantkit.{name}")
+        raise AttributeError(f"module 'quantkit' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,43 @@
+"""Whatever users pass for a tensor, as an array that a backend takes."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from quantkit.backends.interface import Array
+from quantkit.errors import DataError
+from quantkit.runtime.fallback import Fallback, FallbackPolicy
+
+_DLPACK_CUDA = (2, 13)  # Device memory, and managed memory.
+
+
+def device_of(array: Any) -> str:
+    if type(array) is np.ndarray or not hasattr(array, "__dlpack_device__"):
+        return "cpu"
+    try:
+        return "cuda" if array.__dlpack_device__()[0] in _DLPACK_CUDA else "cpu"
+    except (BufferError, ValueError, RuntimeError):
+        return "cpu"
+
+
+def as_host_array(value: Any, subject: str, backend: str, policy: FallbackPolicy) -> Array:
+    """A NumPy array, over the same memory where that is possible. `subject` names it in messages."""
+    sparse = sys.modules.get("scipy.sparse")
+    if sparse is not None and sparse.issparse(value):
+        reason = f"{subject} is a SciPy sparse matrix, and kernels read dense arrays"
+        inputs = f"{value.dtype} {value.format}"
+        policy.report(
+            Fallback("densify", str(value.dtype), backend, reason, "makes a dense copy", inputs=inputs)
+        )
+        return value.toarray()
+    try:
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            array = np.from_dlpack(value.detach() if hasattr(value, "detach") else value)
+        else:
+            array = np.asarray(value)
+    except Exception as error:
+        raise DataError(f"Cannot read {subject} as an array ({error}); pass a NumPy array.") from error
+    return array if array.flags.aligned else array.copy(order="K")

@@ -1,0 +1,100 @@
+"""Chooses a row of the matrix for each op."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+
+from quantkit.backends.operators import Facts, Op
+from quantkit.capabilities.matrix import capabilities
+from quantkit.capabilities.rows import KernelRow
+from quantkit.errors import BackendUnavailableError, OptionError
+from quantkit.runtime.fallback import Fallback
+
+AUTO, NATIVE, FLOAT_ENGINE = "auto", "native", "float"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`row` is None if no backend will do. `objection` is None if the first choice will."""
+
+    row: KernelRow | None
+    objection: str | None = None
+
+
+class Dispatcher:
+    """Tries the backend asked for, then native. With `hypothetical`, an absent backend counts as present."""
+
+    def __init__(self, backend: str, *, hypothetical: bool = False) -> None:
+        if not isinstance(backend, str):
+            raise OptionError(f"backend is {backend!r}; give a name, such as 'auto' or 'native'.")
+        self.matrix, self.asked = capabilities(), backend
+        self.home = NATIVE if backend == AUTO else backend
+        self._imagined = False
+        self.matrix.require_known(self.home)
+        try:
+            self.matrix.backend(self.home)
+        except BackendUnavailableError:
+            if not hypothetical:
+                raise
+            self._imagined = True
+
+    def device_of(self, backend: str) -> str:
+        return "cpu" if backend == FLOAT_ENGINE else self.matrix.tables.backends[backend].device
+
+    def choose(self, op: Op) -> Choice:
+        facts = op.facts()
+        if row := next(filter(self._runs_here, self._first_choices(op, facts)), None):
+            return Choice(row)
+        rows = self.matrix.matching(op.name, self.home, op.dtype, facts)
+        objection = (rows and self.matrix.obstacle(rows[-1])) or self.objection(op.name, op.dtype, facts)
+        second_choices = self.matrix.matching(op.name, NATIVE, op.dtype, facts)
+        return Choice(next(filter(self._runs_here, second_choices), None), objection)
+
+    def objection(self, op: str, dtype: str, facts: Facts) -> str:
+        return self.matrix.objection(op, self.home, dtype, facts)
+
+    def fallback(self, op: Op, choice: Choice, node: str, inputs: str) -> Fallback:
+        assert choice.objection is not None
+        facts = op.facts()
+        return Fallback(
+            op.name,
+            op.dtype,
+            self.asked,
+            choice.objection,
+            f"runs it on {choice.row.backend if choice.row else 'the float engine'}",
+            node=node,
+            inputs=inputs,
+            parameters=_parameters(op, facts),
+            device=self.device_of(self.home),
+            supported_on=tuple(
+                name
+                for name in self.matrix.tables.backends
+                if self.matrix.matching(op.name, name, op.dtype, facts)
+            ),
+        )
+
+    def _first_choices(self, op: Op, facts: Facts) -> Iterator[KernelRow]:
+        if self.asked != AUTO:
+            yield from self.matrix.matching(op.name, self.asked, op.dtype, facts)
+            return
+        tables = self.matrix.tables
+        rows = [
+            row for name in tables.backends for row in self.matrix.matching(op.name, name, op.dtype, facts)
+        ]
+        for pattern in tables.auto:
+            yield from (row for row in rows if fnmatchcase(row.id, pattern))
+
+    def _runs_here(self, row: KernelRow) -> bool:
+        return (self._imagined and row.backend == self.home) or self.matrix.obstacle(row) is None
+
+
+def _parameters(op: Op, facts: Facts) -> str:
+    stated: dict[str, object] = {}
+    if window := getattr(op, "window", None):
+        stated = {field.name: value for field in fields(window) if (value := getattr(window, field.name))}
+    for name in ("groups", "axis", "relation"):
+        if hasattr(op, name):
+            stated[name] = getattr(op, name)
+    return ", ".join(f"{name}={value}" for name, value in (stated | facts).items())

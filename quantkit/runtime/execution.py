@@ -1,0 +1,135 @@
+"""A plan made ready to run."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from quantkit.backends.interface import Array, Backend, Call, Segment
+from quantkit.backends.memory import last_uses
+from quantkit.backends.operators import Conv, Fc
+from quantkit.graph.float_engine import FloatEngine
+from quantkit.graph.model import Graph
+from quantkit.runtime.arrays import device_of
+from quantkit.runtime.dispatch import FLOAT_ENGINE, Dispatcher
+from quantkit.runtime.lowering import FloatTask, KernelTask
+from quantkit.runtime.planning import Plan, Stretch
+from quantkit.runtime.steps import Step
+
+Timing = tuple[Step, float, int]
+"""A step, its seconds, and its multiplications and additions."""
+
+
+@dataclass(frozen=True)
+class _Stage:
+    program: Callable[[Sequence[Array]], list[Array]]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    on_device: bool
+    steps: list[Step]
+    segment: Segment | None = None
+
+
+class Executable:
+    """Runs the stretches of a plan in turn. `gpu` is the backend that holds device arrays, if any does."""
+
+    def __init__(self, plan: Plan, dispatcher: Dispatcher, threads: int) -> None:
+        graph = plan.graph
+        self.gpu: Backend | None = None
+        if dispatcher.device_of(dispatcher.home) != "cpu":
+            self.gpu = dispatcher.matrix.backend(dispatcher.home)
+        self._stages = [
+            _float_stage(stretch, graph, threads)
+            if stretch.backend == FLOAT_ENGINE
+            else _kernel_stage(stretch, dispatcher, threads)
+            for stretch in plan.stretches
+        ]
+        self._finished = last_uses([stage.inputs for stage in self._stages], keep=graph.outputs)
+        read = {*graph.outputs, *(name for stage in self._stages for name in stage.inputs)}
+        self._constants = {name: value for name, value in graph.constants.items() if name in read}
+        self._uploaded = {
+            name: self.gpu.to_device(self._constants[name])
+            for stage in self._stages
+            for name in stage.inputs
+            if self.gpu and stage.on_device and name in self._constants
+        }
+
+    def run(self, inputs: dict[str, Array], timings: list[Timing] | None = None) -> dict[str, Array]:
+        """The tensors that are left at the end, the graph's outputs among them."""
+        values = self._constants | inputs
+        for stage, finished in zip(self._stages, self._finished, strict=True):
+            arrays = [values[name] for name in stage.inputs]
+            if self.gpu is not None:
+                arrays = [
+                    self._placed(*pair, stage.on_device) for pair in zip(stage.inputs, arrays, strict=True)
+                ]
+            results = stage.program(arrays) if timings is None else _timed(stage, arrays, timings)
+            values.update(zip(stage.outputs, results, strict=True))
+            for name in finished:
+                del values[name]
+        return values
+
+    def _placed(self, name: str, array: Array, on_device: bool) -> Array:
+        assert self.gpu is not None
+        if on_device:
+            return self._uploaded[name] if name in self._uploaded else self.gpu.to_device(array)
+        return array if device_of(array) == "cpu" else self.gpu.to_host(array)
+
+
+def _kernel_stage(stretch: Stretch, dispatcher: Dispatcher, threads: int) -> _Stage:
+    calls = tuple(
+        Call(
+            task.fused.op,
+            task.row.id if task.row else None,
+            task.reads,
+            task.fused.output,
+            task.fused.nodes[0].name,
+        )
+        for task in stretch.tasks
+        if isinstance(task, KernelTask)
+    )
+    segment = Segment(calls, stretch.inputs, stretch.outputs)
+    program = dispatcher.matrix.backend(stretch.backend).compile(segment, threads)
+    on_device = dispatcher.device_of(stretch.backend) != "cpu"
+    return _Stage(
+        program, stretch.inputs, stretch.outputs, on_device, stretch.steps, segment.without_weights()
+    )
+
+
+def _float_stage(stretch: Stretch, graph: Graph, threads: int) -> _Stage:
+    tasks = [task for task in stretch.tasks if isinstance(task, FloatTask)]
+    nodes = list(dict.fromkeys(node for task in tasks for node in (*task.weights, task.node)))
+    engine = FloatEngine(graph, stretch.outputs, nodes, threads=threads)
+    for name, kind in engine.output_types().items():
+        if graph.type_of(name).dtype is None:
+            graph.types[name] = kind
+
+    def program(arrays: Sequence[Any]) -> list[Any]:
+        return engine(dict(zip(engine.inputs, arrays, strict=True)))
+
+    return _Stage(program, engine.inputs, engine.outputs, False, stretch.steps)
+
+
+def _timed(stage: _Stage, arrays: list[Array], timings: list[Timing]) -> list[Array]:
+    start = time.perf_counter()
+    results = stage.program(arrays)
+    seconds = time.perf_counter() - start
+    operations = [0] * len(stage.steps)
+    if stage.segment is not None:
+        shapes = stage.segment.shapes([array.shape for array in arrays])
+        operations = [
+            2 * math.prod(shapes[call.output]) * call.op.weights[0].size
+            if isinstance(call.op, Conv | Fc)
+            else 0
+            for call in stage.segment.calls
+        ]
+    if profile := getattr(stage.program, "profile", None):
+        timings += zip(stage.steps, profile(arrays), operations, strict=True)
+    else:  # The stage can only be timed as a whole.
+        nodes = tuple(name for step in stage.steps for name in step.nodes)
+        ops = "+".join(dict.fromkeys(step.op for step in stage.steps))
+        timings.append((replace(stage.steps[0], nodes=nodes, op=ops), seconds, sum(operations)))
+    return results

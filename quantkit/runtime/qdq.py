@@ -1,0 +1,88 @@
+"""Reads QuantizeLinear and DequantizeLinear nodes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.backends.encoding import INTEGER_RANGES, Encoding
+from quantkit.errors import ModelError
+from quantkit.graph.attributes import invalid
+from quantkit.graph.model import Graph, Node
+from quantkit.graph.tensors import numpy_dtype
+
+QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+
+
+class Unlowerable(Exception):
+    """The file has this node quantized, in a form that no op describes. The argument is the reason."""
+
+
+def stored_dtype(node: Node, graph: Graph) -> str:
+    """The integer type that a Q writes or a DQ reads."""
+    if node.input(2):
+        return str(graph.type_of(node.inputs[2]).dtype)
+    if node.kind == QUANTIZE:
+        return numpy_dtype(node.get("output_dtype")).name if node.get("output_dtype") else "uint8"
+    return str(graph.type_of(node.inputs[0]).dtype)
+
+
+def read_encoding(node: Node, graph: Graph, dtypes: tuple[str, ...] = tuple(INTEGER_RANGES)) -> Encoding:
+    """The encoding of a Q or DQ node."""
+    stored = graph.type_of(node.inputs[0])
+    if (
+        node.kind == DEQUANTIZE
+        and stored.dtype is not None
+        and stored.dtype.name != stored_dtype(node, graph)
+    ):
+        raise invalid(node, f"reads {stored.dtype} with a zero point of another type")
+    real = stored.dtype if node.kind == QUANTIZE else numpy_dtype(node.get("output_dtype") or 1)
+    if real is not None and real != np.float32:
+        raise Unlowerable(f"quantkit's kernels convert to and from float32, not {real}")
+    if node.get("block_size"):
+        raise Unlowerable("quantkit's kernels take no blocked scales")
+    encoding = encoding_from(node, graph, 1, 2, stored_dtype(node, graph), node.get("axis", 1), dtypes)
+    if encoding.axis is not None and stored.shape is not None:
+        size = stored.shape[encoding.axis] if -len(stored.shape) <= encoding.axis < len(stored.shape) else 0
+        if isinstance(size, int) and size != encoding.scale.size:
+            raise invalid(node, f"has {encoding.scale.size} scales for axis {encoding.axis} of {stored}")
+    return encoding
+
+
+def encoding_from(
+    node: Node,
+    graph: Graph,
+    scale_at: int,
+    zero_point_at: int,
+    dtype: str,
+    axis: int,
+    dtypes: tuple[str, ...] = tuple(INTEGER_RANGES),
+) -> Encoding:
+    """The encoding given by two of a node's inputs. `axis` counts only if there are several scales."""
+    scale = graph.constants.get(node.inputs[scale_at])
+    zero_point = graph.constants.get(node.inputs[zero_point_at]) if node.input(zero_point_at) else np.array(0)
+    if scale is None or zero_point is None:
+        raise Unlowerable("its scale or zero point is not constant")
+    _check_scale(node, scale)
+    if dtype not in dtypes:
+        raise Unlowerable(f"quantkit's kernels take {' and '.join(dtypes)}, not {dtype}")
+    if scale.dtype != np.float32:
+        raise Unlowerable(f"quantkit's kernels take float32 scales, not {scale.dtype}")
+    if zero_point.size not in (1, scale.size):
+        raise invalid(node, f"has {scale.size} scales but {zero_point.size} zero points")
+    if scale.size > 1 and scale.ndim > 1:
+        raise Unlowerable("its scales vary along more than one axis")
+    return Encoding.of(dtype, scale, zero_point, axis if scale.size > 1 else None)
+
+
+def _check_scale(node: Node, scale: NDArray[Any]) -> None:
+    values = scale.astype(np.float64).reshape(-1)
+    bad = values[~(np.isfinite(values) & (values > 0))]
+    if bad.size or not values.size:
+        raise ModelError(
+            f"Node {node.name!r} has the scale {bad[0] if bad.size else '[]'}, but scales must be "
+            "positive and finite; quantize the float model again.",
+            node=node.name,
+        )

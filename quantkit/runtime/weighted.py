@@ -1,0 +1,183 @@
+"""Lowers Conv, Gemm and MatMul, with the bias and residual additions that follow them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.backends.encoding import Clip, Encoding
+from quantkit.backends.operators import Conv, Fc, Weighted
+from quantkit.graph.attributes import invalid, window_of
+from quantkit.graph.model import Node
+from quantkit.runtime.qdq import DEQUANTIZE, Unlowerable, read_encoding
+from quantkit.runtime.tracing import Fused, Stored, Trace
+
+PRODUCTS = {"Conv", "Gemm", "MatMul"}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A product, and the Adds after it: of constants, then of at most one stored residual."""
+
+    product: Node
+    adds: tuple[Node, ...] = ()
+    biases: tuple[str, ...] = ()
+    residual: Stored | None = None
+
+
+def find_layer(last: Node, trace: Trace, *, may_add_residual: bool = True) -> Layer | None:
+    """The quantized layer that ends at this node, if there is one."""
+    if last.kind in PRODUCTS:
+        return Layer(last) if all(map(trace.is_dequantized, last.inputs[:2])) else None
+    if last.kind != "Add":
+        return None
+    for main, other in (last.inputs, last.inputs[::-1]):
+        if (before := trace.private_producer(main)) is None:
+            continue
+        if (values := _constant(other, trace)) is not None:
+            layer = find_layer(before, trace) if before.kind in PRODUCTS else None
+            if layer and _per_channel(values.shape, layer.product, trace):
+                return replace(layer, adds=(last,), biases=(other,))
+        elif may_add_residual and other in trace.stored:
+            layer = find_layer(before, trace, may_add_residual=False)
+            if layer and _cannot_broadcast(main, other, trace):
+                return replace(layer, adds=(*layer.adds, last), residual=trace.stored[other])
+    return None
+
+
+def lower_layer(layer: Layer, trace: Trace, out: Encoding, clip: Clip, output: str) -> Fused:
+    node = layer.product
+    if (x := trace.stored.get(node.inputs[0])) is None:
+        raise Unlowerable(trace.unstored.get(node.inputs[0], "its input has no single 8-bit encoding"))
+    if node.get("transA") or not node.get("alpha", 1.0) > 0:
+        raise Unlowerable("fc takes neither a transposed input nor an alpha of zero or less")
+    weights, w = _weights(node, trace)
+    w = replace(w, scale=w.scale * np.float32(node.get("alpha", 1.0)))
+    step = float(x.encoding.scale) * w.scale.astype(np.float64)
+    bias = sum((_in_steps(name, step, trace) for name in layer.biases), np.zeros(len(weights)))
+    if own_bias := node.input(2):
+        if (values := _constant(own_bias, trace)) is None:
+            raise Unlowerable("its bias is not constant")
+        if node.kind == "Gemm" and not _per_channel(values.shape, node, trace):
+            raise Unlowerable("its bias differs from row to row")
+        if node.kind == "Conv" and values.shape != (len(weights),):
+            raise invalid(node, f"has {values.size} biases for {len(weights)} channels")
+        bias = bias + _in_steps(own_bias, step, trace) * node.get("beta", 1.0)
+    residual = layer.residual
+    op = weighted_op(node, x.encoding, weights, w, bias, out, clip, residual.encoding if residual else None)
+    return Fused(op, (x.name, residual.name) if residual else (x.name,), output, (node, *layer.adds))
+
+
+def weighted_op(
+    node: Node,
+    x: Encoding,
+    weights: NDArray[Any],
+    w: Encoding,
+    bias: NDArray[Any],
+    out: Encoding,
+    clip: Clip,
+    residual: Encoding | None = None,
+) -> Weighted:
+    """A conv or fc, from weights whose first axis is the output channels and a bias in accumulator steps."""
+    if not np.abs(np.rint(bias)).max() < 1 << 31:
+        raise Unlowerable("its bias does not fit the int32 accumulator")
+    fields: dict[str, Any] = {
+        "x": x,
+        "weights": weights,
+        "w": w,
+        "out": out,
+        "clip": clip,
+        "residual": residual,
+    }
+    fields["bias"] = np.rint(bias).astype(np.int32)
+    op: Weighted
+    if "Conv" not in node.kind:
+        op = Fc(**fields)
+    elif len(weights) % (groups := node.get("group", 1)):
+        raise invalid(node, f"cannot split {len(weights)} channels into {groups} groups")
+    else:
+        op = Conv(**fields, window=window_of(node, weights.shape), groups=groups)
+    with np.errstate(over="ignore"):
+        if not np.isfinite(op.multipliers).all():
+            raise Unlowerable("the ratio of its scales overflows float32")
+    return op
+
+
+def channels_first(
+    node: Node, weights: NDArray[Any], w: Encoding, axis: int
+) -> tuple[NDArray[Any], Encoding]:
+    """The weights with their output `axis` first, and with a scale for each channel."""
+    if weights.size == 0 or (weights.ndim < 3 if "Conv" in node.kind else weights.ndim != 2):
+        raise Unlowerable(f"its weights have shape {weights.shape}")
+    if w.axis is not None and w.axis % weights.ndim != axis:
+        raise Unlowerable("its weights are scaled along another axis than the output channels")
+    weights = np.moveaxis(weights, axis, 0)
+    if w.scale.size not in (1, len(weights)):
+        raise invalid(node, f"has {w.scale.size} scales for {len(weights)} channels")
+    scales = np.broadcast_to(w.scale, len(weights))
+    return np.ascontiguousarray(weights), Encoding.of(w.dtype, scales, w.zero_point, axis=0)
+
+
+def _weights(node: Node, trace: Trace) -> tuple[NDArray[Any], Encoding]:
+    reader = trace.producers[node.inputs[1]]
+    transpose = reader if reader.kind == "Transpose" else None
+    reader = trace.producers[reader.inputs[0]] if transpose else reader
+    if reader.kind != DEQUANTIZE or (weights := trace.graph.constants.get(reader.inputs[0])) is None:
+        raise Unlowerable("its weights are not constant")
+    w = read_encoding(reader, trace.graph)
+    if transpose:
+        perm = list(transpose.get("perm", range(weights.ndim)[::-1]))
+        if sorted(perm) != list(range(weights.ndim)):
+            raise invalid(transpose, f"has the permutation {perm} for {weights.ndim} axes")
+        weights = weights.transpose(perm)
+        w = replace(w, axis=None if w.axis is None else perm.index(w.axis % weights.ndim))
+    return channels_first(node, weights, w, 0 if node.kind == "Conv" or node.get("transB") else 1)
+
+
+def _from_dq(name: str, trace: Trace) -> bool:
+    return name in trace.producers and trace.producers[name].kind == DEQUANTIZE
+
+
+def _constant(name: str, trace: Trace) -> NDArray[Any] | None:
+    """The values behind a float constant, or behind a dequantized one."""
+    return trace.graph.constants.get(trace.producers[name].inputs[0] if _from_dq(name, trace) else name)
+
+
+def _in_steps(name: str, step: NDArray[np.float64], trace: Trace) -> NDArray[np.float64]:
+    """A bias in units of the accumulator."""
+    values = np.asarray(_constant(name, trace), np.float64).reshape(-1)
+    if not _from_dq(name, trace):
+        return values / step
+    encoding = read_encoding(trace.producers[name], trace.graph, ("int32", "uint8", "int8"))
+    ratio = encoding.scale / step
+    # A scale that is the accumulator's own, but for its rounding to float32, leaves the integers as they are.
+    return np.asarray((values - encoding.zero_point) * np.where(np.abs(ratio - 1) < 1e-6, 1, ratio))
+
+
+def _per_channel(shape: tuple[int, ...], product: Node, trace: Trace) -> bool:
+    """Whether adding a constant of this shape to the product's result is adding a bias."""
+    result = trace.graph.type_of(product.outputs[0]).shape
+    weights = trace.graph.type_of(product.inputs[1]).shape or ()
+    if product.kind == "Conv":
+        wanted = (1, *weights[:1], *(1,) * (len(weights) - 2))
+    else:
+        rank = 2 if product.kind == "Gemm" else len(result or (1,))
+        wanted = (*(1,) * (rank - 1), *(weights[:1] if product.get("transB") else weights[-1:]))
+    pairs = zip(shape[::-1], wanted[::-1], strict=False)
+    return len(shape) <= len(wanted) and all(size in (1, limit) for size, limit in pairs)
+
+
+def _cannot_broadcast(main: str, residual: str, trace: Trace) -> bool:
+    """Whether the sum has the shape of `main`, as far as the model says. The run checks the rest."""
+    ours, theirs = trace.graph.type_of(main).shape, trace.graph.type_of(residual).shape
+    if ours is None or theirs is None:
+        return True
+    # Shape inference invents a name for each size that it cannot follow; only the user's own names differ.
+    named = trace.input_dims
+    return len(theirs) <= len(ours) and not any(
+        a != b and b != 1 and (a == 1 or (a in named and (b in named or isinstance(b, int))))
+        for a, b in zip(ours[::-1], theirs[::-1], strict=False)
+    )

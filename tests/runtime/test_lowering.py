@@ -1,0 +1,207 @@
+"""Each QDQ pattern becomes the expected steps, and gives exactly what the file means."""
+
+import numpy as np
+import pytest
+
+import quantkit as qk
+from tests.qdq_builder import Builder, literal_run, normal, small_cnn
+
+IMAGE = (2, 4, 6, 8)
+PATTERNS = {}
+
+
+def pattern(steps, shape=IMAGE):
+    def register(build):
+        PATTERNS[build.__name__] = (build, steps.split(), shape)
+
+    return register
+
+
+@pattern("conv dequantize")
+def conv_with_two_clips(b, x):
+    return b.round(b.node("Clip", b.node("Relu", b.conv(x, 4, 5)), np.float32(-1), np.float32(0.7)))
+
+
+@pattern("conv", (2, 4, 11))
+def conv_1d_to_float(b, x):
+    return b.conv(x, 4, 6, (4,), strides=[2], auto_pad="SAME_LOWER", group=2)
+
+
+@pattern("conv dequantize")
+def bias_add_then_residual(b, x):
+    return b.round(b.node("Add", x, b.node("Add", b.conv(x, 4, 4), b.bias(4, 1, 1))))
+
+
+@pattern("conv add dequantize")
+def rounding_before_the_add_is_kept(b, x):
+    return b.round(b.node("Add", b.round(b.conv(x, 4, 4), 1 / 4), x))
+
+
+@pattern("conv quantize dequantize")
+def result_needed_in_float_too(b, x):
+    y = b.conv(x, 4, 4)
+    return y, b.round(y)
+
+
+@pattern("requantize dequantize")
+def second_rounding_is_kept(b, x):
+    return b.round(x, 1 / 4, 100)
+
+
+@pattern("requantize dequantize")
+def relu_alone(b, x):
+    return b.round(b.node("Relu", x))
+
+
+@pattern("max_pool requantize dequantize")
+def max_pool_into_another_scale(b, x):
+    return b.round(b.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1), 1 / 8)
+
+
+@pattern("max_pool conv")
+def max_pool_with_no_q_after_it(b, x):
+    return b.conv(b.node("GlobalMaxPool", x), 4, 3, (1, 1))
+
+
+@pattern("avg_pool dequantize")
+def average_counting_pads(b, x):
+    return b.round(b.node("AveragePool", x, kernel_shape=[2, 2], pads=[1, 0, 0, 1], count_include_pad=1))
+
+
+@pattern("avg_pool reshape fc", (2, 4, 4, 8))
+def reduce_mean_is_pooling(b, x):
+    mean = b.round(b.node("ReduceMean", x, axes=[-1, 2], keepdims=0))
+    return b.node("Gemm", mean, b.weights((4, 3), axis=1), b.bias(1, 3), alpha=2.0, beta=0.5)
+
+
+@pattern("conv concat dequantize")
+def concat_of_two_scales(b, x):
+    return b.round(b.node("Concat", x, b.round(b.conv(x, 4, 3), 1 / 8), axis=1), 1 / 16)
+
+
+@pattern("concat conv")
+def concat_with_no_q_after_it(b, x):
+    return b.conv(b.node("Concat", x, x, axis=-3), 8, 3)
+
+
+@pattern("conv reshape fc")
+def flatten_keeps_the_logical_order(b, x):
+    flat = b.round(b.node("Flatten", b.round(b.conv(x, 4, 3))))
+    return b.node("Add", b.node("MatMul", flat, b.weights((144, 5), axis=1)), b.bias(5))
+
+
+@pattern("reshape transpose reshape conv")
+def channel_shuffle(b, x):
+    split = b.node("Reshape", x, np.array([0, 2, 2, 6, 8]))
+    return b.conv(
+        b.node("Reshape", b.node("Transpose", split, perm=[0, 2, 1, 3, 4]), b.node("Shape", x)), 4, 2
+    )
+
+
+@pattern("reshape conv reshape", (2, 4, 9))
+def unsqueeze_and_squeeze(b, x):
+    return b.node("Squeeze", b.conv(b.node("Unsqueeze", x, np.array([-2])), 4, 2, (1, 3)), np.array([2]))
+
+
+@pattern("fc", (2, 5, 8))
+def weights_behind_a_transpose(b, x):
+    return b.node("Add", b.node("MatMul", x, b.node("Transpose", b.weights((8, 8)))), x)
+
+
+@pattern("add dequantize")
+def add_of_a_quantized_constant(b, x):
+    return b.round(b.node("Add", x, b.round(b.bias(6, 1))))
+
+
+@pattern("conv")
+def float_weights_behind_a_q(b, x):
+    return b.node("Conv", x, b.round(b.constant(normal(3, 4, 1, 1)), dtype="int8"))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize("name", PATTERNS)
+def test_pattern(name, dtype, backend):
+    build, steps, shape = PATTERNS[name]
+    b = Builder(dtype)
+    outputs = build(b, b.round(b.input(["n", *shape[1:]])))
+    model = b.model(*outputs) if isinstance(outputs, tuple) else b.model(outputs)
+    session = qk.Session(model, backend=backend, fallback="ignore")
+    assert [step.op for step in session.explain() if step.op != "copy"] == ["quantize", *steps]
+    actual, expected = session.run(normal(*shape)), literal_run(model, normal(*shape))
+    assert list(actual) == list(expected)
+    for key in expected:
+        np.testing.assert_array_equal(actual[key], expected[key], strict=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 8, 8), (3, 3, 17, 9), (2, 3, 2, 2)])
+def test_a_cnn_runs_wholly_on_one_backend_at_any_size(shape, backend):
+    model = small_cnn()
+    session = qk.Session(model, backend=backend, fallback="error")
+    steps = session.explain()
+    assert [step.op for step in steps] == "quantize conv max_pool conv conv avg_pool reshape fc".split()  # noqa: SIM905
+    assert {step.backend for step in steps} == {backend}
+    assert steps[4].nodes[:2] == ("project", "skip")
+    np.testing.assert_array_equal(
+        session.run(normal(*shape))["fc_out"], literal_run(model, normal(*shape))["fc_out"]
+    )
+
+
+def test_transposes_round_an_nhwc_model_stay_on_the_backend(backend):
+    b = Builder()
+    x = b.round(b.node("Transpose", b.input(["n", 6, 8, 4]), perm=[0, 3, 1, 2]))
+    model = b.model(b.node("Transpose", b.conv(x, 4, 5), perm=[0, 2, 3, 1], name="y"))
+    session = qk.Session(model, backend=backend)
+    assert {step.backend for step in session.explain()} == {backend}
+    y = session.run(normal(2, 6, 8, 4))["y_out"]
+    assert y.flags.c_contiguous
+    np.testing.assert_array_equal(y, literal_run(model, normal(2, 6, 8, 4))["y_out"])
+
+
+def test_a_conv_that_the_add_broadcasts_is_not_fused():
+    b = Builder()
+    x = b.round(b.input(["n", 4, "h", "w"]))
+    gate = b.conv(b.round(b.node("GlobalAveragePool", x)), 4, 4, (1, 1))
+    model = b.model(b.node("Add", gate, x, name="y"))
+    y = qk.Session(model).run(normal(1, 4, 4, 4))["y_out"]
+    np.testing.assert_array_equal(y, literal_run(model, normal(1, 4, 4, 4))["y_out"])
+
+
+def test_float_nodes_go_to_the_float_engine_without_being_a_fallback():
+    b = Builder()
+    y = b.node("Sin", b.conv(b.round(b.input(IMAGE)), 4, 4), name="sine")
+    model = b.model(b.node("Softmax", b.conv(b.round(y), 4, 2), name="scores"))
+    session = qk.Session(model, fallback="error")
+    assert [step.nodes for step in session.explain() if step.backend == "float"] == [("sine",), ("scores",)]
+    expected = literal_run(model, normal(*IMAGE))["scores_out"]
+    np.testing.assert_allclose(session.run(normal(*IMAGE))["scores_out"], expected, atol=1e-6)
+
+
+def test_weights_alone_in_int8_are_no_fallback():
+    b = Builder()
+    model = b.model(b.conv(b.input(IMAGE), 4, 4, name="y"))
+    session = qk.Session(model, fallback="error")
+    assert [(step.backend, step.nodes) for step in session.explain()] == [("float", ("y",))]
+    expected = literal_run(model, normal(*IMAGE))["y_out"]
+    np.testing.assert_allclose(session.run(normal(*IMAGE))["y_out"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("op", ["QLinearConv", "QLinearMatMul"])
+def test_operator_forms_run_on_our_kernels(op):
+    b = Builder()
+    conv = op == "QLinearConv"
+    x = b.node("QuantizeLinear", b.input(IMAGE), *b.encoding(1 / 32))
+    weights = b.rng.integers(0, 256, (3, 4, 3, 3) if conv else (8, 3)).astype(np.uint8)
+    w = np.float32([1 / 512, 1 / 256, 1 / 1024]), np.uint8([120] * 3)
+    bias = [np.int32([500, -700, 3])] if conv else []
+    model = b.model(
+        b.node(op, x, *b.encoding(1 / 32), weights, *w, *b.encoding(1 / 16, 100), *bias, name="y")
+    )
+    y = qk.Session(model, backend="native", fallback="error").run(normal(*IMAGE))["y_out"]
+    np.testing.assert_array_equal(y, literal_run(model, normal(*IMAGE))["y_out"], strict=True)
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0, np.nan, np.inf])
+def test_a_meaningless_scale_is_a_model_error(scale):
+    b = Builder()
+    with pytest.raises(qk.ModelError, match="scales must be positive and finite"):
+        qk.Session(b.model(b.round(b.input(IMAGE), scale)))
