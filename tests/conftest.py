@@ -7,7 +7,7 @@ import quantkit as qk
 
 
 def pytest_addoption(parser):
-    parser.addoption("--backend", choices=qk.capabilities().backend_names(), help="test only this backend")
+    parser.addoption("--backend", choices=list(qk.capabilities().tables.backends), help="test only this backend")
 
 
 def pytest_configure(config):

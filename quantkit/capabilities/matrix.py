@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.backends.interface import Backend
+from quantkit.capabilities.plugins import installed, load_plugin
 from quantkit.capabilities.rows import Condition, FactValue, KernelRow, Tables
 from quantkit.capabilities.schema import parse_matrix
 from quantkit.errors import BackendUnavailableError, OptionError
@@ -46,6 +47,7 @@ class Matrix:
     def __init__(self, tables: Tables) -> None:
         self.tables = tables
         self.loaded: dict[str, Backend] = {}
+        self._failures: dict[str, str] = {}
         self._lock = threading.RLock()
 
     def supports(self, op: str, backend: str, dtype: Any, **facts: FactValue) -> Support:
@@ -95,9 +97,20 @@ class Matrix:
         )
 
     def backend_names(self) -> tuple[str, ...]:
-        return tuple(self.tables.backends)
+        """The built-in backends, then the installed plug-ins, of which this imports none."""
+        return (*self.tables.backends, *sorted(installed(self.tables)))
 
     def require_known(self, backend: str) -> None:
+        """Make sure that `tables` has this backend, loading a plug-in if need be."""
+        if backend in self.tables.backends:
+            return
+        with self._lock:
+            if entry := installed(self.tables).get(backend):
+                self.tables, outcome = load_plugin(self.tables, entry)
+                if isinstance(outcome, str):
+                    self._failures[backend] = outcome
+                else:
+                    self.loaded[backend] = outcome
         if backend not in self.tables.backends:
             known = ", ".join(self.backend_names())
             raise BackendUnavailableError(
@@ -106,16 +119,20 @@ class Matrix:
 
     def backend(self, name: str) -> Backend:
         """The backend itself, loaded on first use, or a `BackendUnavailableError`."""
+        if name in self.loaded:
+            return self.loaded[name]
         self.require_known(name)
         with self._lock:
+            if name in self._failures:
+                raise BackendUnavailableError(self._failures[name], backend=name)
             if name not in self.loaded:
                 self.loaded[name] = import_module(f"quantkit.backends.{name}").load()
             return self.loaded[name]
 
     def _check_facts(self, op: str, facts: Mapping[str, FactValue]) -> None:
-        domains = self.tables.ops.get(op)
-        for name, value in facts.items() if domains is not None else ():
-            assert domains is not None
+        if (domains := self.tables.ops.get(op)) is None:
+            return
+        for name, value in facts.items():
             if name not in domains:
                 raise OptionError(f"{op} has no fact {name!r}; its facts are {', '.join(domains) or 'none'}.")
             domain = domains[name]

@@ -1,0 +1,58 @@
+"""Runs one op on arrays: dispatch, fallback, devices and the result's format."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from quantkit.backends.cores import available_cores
+from quantkit.backends.interface import Array, Call, Segment
+from quantkit.backends.operators import Op
+from quantkit.capabilities.matrix import capabilities
+from quantkit.ops import formats
+from quantkit.ops.in_float import run_in_float
+from quantkit.runtime.arrays import as_host_array, device_of
+from quantkit.runtime.dispatch import AUTO, Dispatcher
+from quantkit.runtime.fallback import Fallback, FallbackPolicy
+
+_warned: set[Fallback] = set()
+"""Operators have no session, so each distinct fallback warns once in a process."""
+
+
+def as_array(value: Any, subject: str, backend: str = AUTO, fallback: str | None = None) -> Array:
+    """A NumPy or CuPy array, on the device where `value` is."""
+    if device_of(value) != "cpu":
+        return capabilities().backend("cuda").to_device(value)
+    return as_host_array(value, subject, backend, FallbackPolicy(fallback, _warned))
+
+
+def moved(array: Array, device: str) -> Array:
+    if device_of(array) == device:
+        return array
+    cuda = capabilities().backend("cuda")
+    return cuda.to_host(array) if device == "cpu" else cuda.to_device(array)
+
+
+def call(op: Op, inputs: Sequence[Array], backend: str, fallback: str | None, memory_format: str) -> Array:
+    """The result, on the device of the first input. Under "auto" that device also chooses the backend."""
+    device, policy = device_of(inputs[0]), FallbackPolicy(fallback, _warned)
+    dispatcher = Dispatcher(device if backend == AUTO and device != "cpu" else backend)
+    memory_format = formats.resolve(memory_format, max(inputs, key=lambda array: array.ndim))
+    names = tuple(f"input{index}" for index in range(len(inputs)))
+    choice = dispatcher.choose(op)
+    segment = Segment((Call(op, choice.row.id if choice.row else None, names, "out", ""),), names, ("out",))
+    shape = segment.shapes([array.shape for array in inputs])["out"]
+    if choice.objection is not None:
+        described = ", ".join(f"{array.dtype} {formats.format_of(array)}" for array in inputs)
+        policy.report(dispatcher.fallback(op, choice, "", described))
+    if 0 in shape:
+        result = np.empty(shape, op.out_dtype)
+    elif choice.row is None:
+        result = run_in_float(op, [moved(array, "cpu") for array in inputs])
+    else:
+        runner = dispatcher.matrix.backend(choice.row.backend)
+        placed = [moved(array, dispatcher.device_of(runner.name)) for array in inputs]
+        (result,) = runner.compile(segment, available_cores())(placed)
+    return formats.arranged(moved(result, device), memory_format)
