@@ -195,3 +195,30 @@ gaps:
   - {backend: cuda, op: mul, dtypes: *both, reason: *unwritten}
   - {backend: cuda, op: lookup, dtypes: *both, reason: *unwritten}
   - {backend: cuda, op: resize, dtypes: *both, reason: *unwritten}
+
+
+# Other runtimes that `quantize` can write for. A row is a QDQ pattern that the runtime keeps in int8.
+targets:
+  onnxruntime:
+    summary: ONNX Runtime's CPU provider
+    default_gap: ONNX Runtime has no integer kernel that quantkit writes for
+    kernels:
+      - id: onnxruntime.QLinearConv
+        op: conv
+        dtypes: *both
+        where:
+          output: &rounded {in: [uint8, int8], reason: ONNX Runtime runs it in float unless its result is rounded}
+          residual: &unfused {in: [none], reason: ONNX Runtime adds a residual in a step of its own}
+          accumulator_bound: *fits_int32
+      - {id: onnxruntime.QGemm, op: fc, dtypes: *both, where: {residual: *unfused, accumulator_bound: *fits_int32}}
+      - {id: onnxruntime.MaxPool, op: max_pool, dtypes: *both}
+      - id: onnxruntime.QLinearAveragePool
+        op: avg_pool
+        dtypes: *both
+        where:
+          output: *rounded
+          dilated: {in: [false], reason: ONNX Runtime's integer pooling has no dilation}
+      - {id: onnxruntime.QLinearAdd, op: add, dtypes: *both, where: {output: *rounded}}
+      - {id: onnxruntime.QLinearConcat, op: concat, dtypes: *both}
+      - {id: onnxruntime.QuantizeLinear, op: quantize, dtypes: *both}
+      - {id: onnxruntime.DequantizeLinear, op: dequantize, dtypes: *both}
