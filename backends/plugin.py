@@ -47,7 +47,7 @@ class PluginBackend(StepwiseBackend):
 
         def checked(inputs: Sequence[Array], shape: Shape, empty: Allocator) -> Array:
             result = np.asarray(_outcome(run, [np.broadcast_to(x, x.shape) for x in inputs]))  # Read-only.
-            if (result.shape, result.dtype) != (shape, op.out_dtype):
+            if (result.shape, result.dtype) != (shape, np.dtype(op.out_dtype)):
                 raise TypeError(f"it gave {result.dtype}{result.shape} for {op.out_dtype}{shape}")
             out = empty(shape, op.out_dtype)
             out[...] = result  # The plug-in may reuse its buffer.

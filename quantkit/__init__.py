@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from quantkit import data, ops
     from quantkit.ops.tensor import QTensor
     from quantkit.quantizer import Budget, QuantizedModel, quantize
-    from quantkit.report import compare
+    from quantkit.report.measure import compare
     from quantkit.runtime.planning import explain
     from quantkit.runtime.session import Session
 
@@ -50,7 +50,7 @@ _HOMES = {
     "QTensor": "ops.tensor",
     "QuantizedModel": "quantizer",
     "Session": "runtime.session",
-    "compare": "report",
+    "compare": "report.measure",
     "explain": "runtime.planning",
     "quantize": "quantizer",
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 FactValue = str | int | bool
@@ -93,3 +93,5 @@ class Tables:
     auto: tuple[str, ...]
     kernels: tuple[KernelRow, ...]
     gaps: tuple[Gap, ...]
+    targets: Mapping[str, Tables] = field(default_factory=dict)
+    """Other runtimes that the quantizer writes for, each as these tables with that one backend added."""

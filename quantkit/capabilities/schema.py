@@ -34,7 +34,8 @@ class _UniqueKeyLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: 
 
 
 def parse_matrix(text: str) -> Tables:
-    top = _fields(_load(text), "the matrix", {"dtypes", "ops", "backends", "auto", "kernels", "gaps"})
+    required = {"dtypes", "ops", "backends", "auto", "kernels", "gaps"}
+    top = _fields(_load(text), "the matrix", required, {"targets"})
     ops = {name: _facts(name, facts) for name, facts in _typed(top["ops"], dict, "ops").items()}
     backends = {name: _backend(name, row) for name, row in _typed(top["backends"], dict, "backends").items()}
     tables = Tables(_names(top["dtypes"], "dtypes"), ops, backends, _names(top["auto"], "auto"), (), ())
@@ -43,12 +44,17 @@ def parse_matrix(text: str) -> Tables:
     for row in automatic:
         if row.max_error or backends[row.backend].device != "cpu":
             raise MatrixError(f"auto may choose only exact CPU kernels, and {row.id} is not one.")
-    return tables
+    targets = _typed(top.get("targets", {}), dict, "targets")
+    return replace(tables, targets={name: _with_guest(tables, name, rows) for name, rows in targets.items()})
 
 
 def add_plugin(tables: Tables, name: str, text: str) -> Tables:
     """`tables` with one more backend, from the YAML that a plug-in supplies."""
-    top = _fields(_load(text), "the plug-in's matrix", {"kernels", "default_gap"}, {"summary", "gaps"})
+    return _with_guest(tables, name, _load(text))
+
+
+def _with_guest(tables: Tables, name: str, rows: object) -> Tables:
+    top = _fields(rows, f"the matrix of {name}", {"kernels", "default_gap"}, {"summary", "gaps"})
     summary = _text(top.get("summary", "a plug-in"), "summary")
     backend = BackendRow(name, summary, default_gap=_text(top["default_gap"], "default_gap"))
     return _with_rows(replace(tables, backends={**tables.backends, name: backend}), top, [name])

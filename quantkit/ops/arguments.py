@@ -16,7 +16,7 @@ from quantkit.runtime.dispatch import AUTO, Dispatcher
 def integer_dtype(dtype: Any, op: str, backend: str = AUTO) -> str:
     """The name of an 8-bit type, given as a name, a NumPy type or a torch type."""
     try:
-        name = np.dtype(dtype).name
+        name = str(np.dtype(dtype).name)
     except (TypeError, ValueError):
         name = str(dtype).removeprefix("torch.")
     if name not in INTEGER_RANGES:
