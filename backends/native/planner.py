@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -54,7 +54,9 @@ class Planner:
     def __init__(self, segment: Segment, threads: int, copy_isa: str) -> None:
         store = _core.WeightStore(sum(map(_packed_size, segment.calls)))
         self._lowered = [_lower(call, store) for call in segment.calls]
-        self.segment = replace(segment, calls=tuple(map(_without_weights, segment.calls)))
+        self.segment = segment.without_weights()
+        self.finite: set[str] = set()
+        """The inputs that `quantize` checks for NaN and infinity."""
         self._threads = threads
         self._feeds_window = _feeds_window(segment)
         self._copier = cache(
@@ -119,8 +121,10 @@ class Planner:
                 else (1 + x.storage.slot, x.offset, x.item_size, x.shape, x.strides)
                 for x in step.operands
             ]
-            with blame(self.segment.calls[step.call], "native"):
-                compiled.add(step.kernel, views, step.attributes)
+            call = self.segment.calls[step.call]
+            checks = isinstance(call.op, ops.Quantize) and call.inputs[0] in self.finite
+            with blame(call, "native"):
+                compiled.add(step.kernel, views, step.attributes | ({"check_finite": True} if checks else {}))
 
 
 def _lower(call: Call, store: _core.WeightStore) -> Lowered:
@@ -143,13 +147,6 @@ def _packed_size(call: Call) -> int:
         if isinstance(op, ops.Weighted)
         else 0
     )
-
-
-def _without_weights(call: Call) -> Call:
-    if not isinstance(call.op, ops.Weighted):
-        return call
-    outline = np.broadcast_to(np.zeros((), call.op.weights.dtype), call.op.weights.shape)
-    return replace(call, op=replace(call.op, weights=outline))
 
 
 def _feeds_window(segment: Segment) -> set[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -11,18 +11,27 @@ from quantkit.backends.interface import Allocator, Array, Segment, blame
 from quantkit.backends.memory import CACHED_SHAPES
 from quantkit.backends.native import _core
 from quantkit.backends.native.planner import Input, Plan, Planner
+from quantkit.backends.operators import Quantize
+from quantkit.errors import DataError
 
 
 class NativeProgram:
     def __init__(self, segment: Segment, threads: int, copy_isa: str) -> None:
-        planner = Planner(segment, threads, copy_isa)
+        self._planner = planner = Planner(segment, threads, copy_isa)
         self._calls = planner.segment.calls
         self._plan_for = lru_cache(CACHED_SHAPES)(lambda *inputs: planner.plan([Input(*x) for x in inputs]))
-        # One for each run that was under way at the same time. A list needs no lock, so a fork finds none held.
+        # One for each concurrent run. A list needs no lock, so a fork finds none held.
         self._arenas: list[_core.Memory] = []
 
     def __call__(self, inputs: Sequence[Array], empty: Allocator = np.empty) -> list[Array]:
         return self._run(inputs, empty, timed=False)[1]
+
+    def refuse_non_finite(self, names: Collection[str]) -> set[str]:
+        """From now on, raises `DataError` for NaN or infinity in these inputs. Returns those it can check."""
+        quantized = {call.inputs[0] for call in self._calls if isinstance(call.op, Quantize)}
+        self._planner.finite = quantized.intersection(names, self._planner.segment.inputs)
+        self._plan_for.cache_clear()
+        return set(self._planner.finite)
 
     def profile(self, inputs: Sequence[Array]) -> list[float]:
         """Runs once, and gives the seconds of each call. A copy counts towards the call that needs it."""
@@ -46,8 +55,14 @@ class NativeProgram:
         try:
             seconds = plan.compiled.run(arrays + outputs + plan.constants, arena, timed)
         except _core.StepError as error:
-            step, message = error.args
-            with blame(self._calls[plan.call_of_step[step]], "native"):
+            step, message, not_finite = error.args
+            call = self._calls[plan.call_of_step[step]]
+            if not_finite:
+                raise DataError(
+                    f"Input {call.inputs[0]!r} holds NaN or infinity, which int8 cannot; "
+                    "check the preprocessing."
+                ) from None
+            with blame(call, "native"):
                 raise RuntimeError(message) from None
         finally:
             self._arenas.append(arena)

@@ -18,6 +18,11 @@ namespace quantkit {
 using Operands = std::vector<View>;
 constexpr int kMaxOperands = 5;
 
+// Thrown by a step that was asked to check its input.
+struct NotFinite : std::exception {
+  const char* what() const noexcept override { return "an input holds NaN or infinity"; }
+};
+
 // Work cut into items that can run in any order, on any thread. Neighbouring items share data.
 class Step {
  public:

@@ -88,7 +88,8 @@ void translate_step_error(const std::exception_ptr& thrown, void* type) {
   try {
     std::rethrow_exception(thrown);
   } catch (const StepError& error) {
-    PyErr_SetObject(static_cast<PyObject*>(type), nb::make_tuple(error.step, error.what()).ptr());
+    PyErr_SetObject(static_cast<PyObject*>(type),
+                    nb::make_tuple(error.step, error.what(), error.not_finite).ptr());
   }
 }
 
@@ -104,6 +105,8 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate_step_error, step_error);
 
   module.def("supported_isas", supported_isas);
+  module.def("spin",
+             [](const std::string& isa, Index rounds) { return microkernels_for(isa).dot.spin(rounds); });
   module.def("prepare", prepare);
   nb::class_<Kernel>(module, "Kernel");
   nb::class_<WeightStore>(module, "WeightStore").def(nb::init<Index>());

@@ -104,7 +104,7 @@ class Plan::Run {
           entry.step->run(item, data, arena_ + (leader + member) * plan_.scratch_size_);
         });
       } catch (const std::exception& error) {
-        throw StepError(index, error.what());
+        throw StepError(index, error);
       }
       if (leader == 0) after_step(index);
     }

@@ -22,8 +22,11 @@ struct Batching {
 };
 
 struct StepError : std::runtime_error {
-  StepError(Index step, const char* what) : std::runtime_error(what), step(step) {}
+  StepError(Index step, const std::exception& cause)
+      : std::runtime_error(cause.what()), step(step), not_finite(dynamic_cast<const NotFinite*>(&cause)) {}
+
   Index step;
+  bool not_finite;
 };
 
 class Plan {

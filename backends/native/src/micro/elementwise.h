@@ -72,6 +72,15 @@ struct Elementwise {
     for (Index i = 0; i < count; ++i) output[i] = Function(scalars, inputs[i]...);
   }
 
+  static bool all_finite(const float* values, Index count) {
+    std::int32_t largest = 0;  // Magnitudes order like their bits, and NaN comes after infinity.
+    for (Index i = 0; i < count; ++i) {
+      const std::int32_t magnitude = __builtin_bit_cast(std::int32_t, values[i]) & INT32_MAX;
+      largest = magnitude > largest ? magnitude : largest;
+    }
+    return largest < __builtin_bit_cast(std::int32_t, __builtin_inff());
+  }
+
   static void weave_three(const Byte* planes, Index plane_size, Byte* __restrict pixels, Index count) {
     for (Index i = 0; i < count; ++i) {
       for (int plane = 0; plane < 3; ++plane) pixels[3 * i + plane] = planes[plane * plane_size + i];

@@ -99,6 +99,9 @@ struct DotKernels {
   void (*interleave[kMaxVectors])(const std::uint8_t* const* rows, Index bytes_per_pixel, int channels,
                                   Index pixels, std::uint8_t* quads);
 
+  // Does nothing but dot products, and returns how many multiplications: the benchmark's measure of peak.
+  Index (*spin)(Index rounds);
+
   // Copies `count` runs of `size` bytes.
   void (*copy_runs)(const std::uint8_t* from, Index from_step, std::uint8_t* to, Index to_step, Index size,
                     Index count);
@@ -127,6 +130,7 @@ struct Microkernels {
   DotKernels dot;
   MapRow *add, *add_to_real, *requantize, *quantize, *dequantize, *compare, *copy_bytes, *copy_words;
   PoolPixel *max_pool, *avg_pool, *avg_pool_to_real;
+  bool (*all_finite)(const float* values, Index count);
   // Turns three planes of `count` bytes, `plane_size` apart, into pixels.
   void (*weave_three)(const std::uint8_t* planes, Index plane_size, std::uint8_t* pixels, Index count);
 };

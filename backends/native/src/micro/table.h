@@ -8,6 +8,22 @@
 
 namespace quantkit {
 
+template <class Isa>
+Index spin(Index rounds) {
+  using Ints = typename Isa::Ints;
+  using Tile = Accumulators<Isa, Isa::kRows, Isa::kVectors>;
+  // Volatile, so that the compiler can neither merge the sums nor drop them.
+  volatile Ints opaque = Ints{} + 0x1B2D3547;
+  Ints sums[Isa::kRows][Isa::kVectors];
+  Tile::each([&](int row, int v) { sums[row][v] = opaque; });
+  for (Index round = 0; round < rounds; ++round) {
+    const Ints input = opaque;
+    Tile::each([&](int row, int v) { Isa::dot(sums[row][v], input, input); });
+  }
+  Tile::each([&](int row, int v) { opaque = sums[row][v]; });
+  return rounds * sizeof sums;
+}
+
 template <class Isa, int Rows = Isa::kRows, int Vectors = Isa::kVectors>
 constexpr void add_tiles(DotKernels& dot) {
   dot.conv[Rows - 1][Vectors - 1] = conv_tile<Isa, Rows, Vectors>;
@@ -31,6 +47,7 @@ constexpr Microkernels microkernels() {
   table.dot.pairs_saturate = Isa::kPairsSaturate;
   table.dot.input_offset = Isa::kInputOffset;
   table.dot.copy_runs = copy_runs<Isa>;
+  table.dot.spin = spin<Isa>;
   add_tiles<Isa>(table.dot);
   table.add = E::template row<E::template add<std::uint8_t>>;
   table.add_to_real = E::template row<E::template add<float>>;
@@ -40,6 +57,7 @@ constexpr Microkernels microkernels() {
   table.compare = E::template row<E::compare>;
   table.copy_bytes = E::template row<E::template copy<std::uint8_t>>;
   table.copy_words = E::template row<E::template copy<std::uint32_t>>;
+  table.all_finite = E::all_finite;
   table.weave_three = E::weave_three;
   table.max_pool = P::max;
   table.avg_pool = P::template average<std::uint8_t>;

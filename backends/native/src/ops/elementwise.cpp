@@ -63,7 +63,8 @@ void copy_items(const std::uint8_t* from, Index from_step, std::uint8_t* to, Ind
 
 class MapStep final : public Step {
  public:
-  MapStep(const Map& map, const Operands& operands) : map_(map), outer_(loops_over(operands)) {
+  MapStep(const Map& map, const Operands& operands, bool checks_finite)
+      : map_(map), checks_finite_(checks_finite), outer_(loops_over(operands)) {
     // Vectors need a long run. Where the output's is short, like the three channels of a photo, take the
     // next.
     const bool short_run = outer_.size() > 1 && outer_[0].size < 16 && outer_[1].size > 2 * outer_[0].size;
@@ -101,6 +102,8 @@ class MapStep final : public Step {
         for (std::size_t i = 1; i < map_.item_sizes.size(); ++i) {
           inputs[i - 1] = contiguous(i, data[i] + offsets[i], count, scratch + i * kBlockBytes, staged[i]);
         }
+        if (checks_finite_ && !map_.micro.all_finite(static_cast<const float*>(inputs[0]), count))
+          throw NotFinite();
         if (weaves_) {
           map_.row(map_.scalars, inputs, scratch + plane * kBlock, count);
         } else if (inner_.strides[0] == map_.item_sizes[0]) {
@@ -141,19 +144,21 @@ class MapStep final : public Step {
   }
 
   const Map& map_;
+  const bool checks_finite_;  // The first input, while it is in cache anyway.
   std::vector<Loop> outer_;
   Loop inner_, planes_;
   bool weaves_;
   Index blocks_, blocks_per_run_;
 };
 
-std::unique_ptr<Step> Map::bind(const Operands& operands, const Attributes&, int) const {
+std::unique_ptr<Step> Map::bind(const Operands& operands, const Attributes& attributes, int) const {
   require(operands.size() == item_sizes.size(), "an elementwise op has the wrong number of operands");
   for (std::size_t i = 0; i < operands.size(); ++i) {
     require(operands[i].shape == operands[0].shape && operands[i].item_size == item_sizes[i],
             "the operands of an elementwise op do not match");
   }
-  return std::make_unique<MapStep>(*this, operands);
+  const bool checks_finite = item_sizes[1] == sizeof(float) && attributes.numbers.contains("check_finite");
+  return std::make_unique<MapStep>(*this, operands, checks_finite);
 }
 
 std::unique_ptr<Kernel> map(const Microkernels& micro, MapRow* row, std::vector<Index> item_sizes,
