@@ -1,0 +1,60 @@
+"""What to try next, from the figures of a comparison."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from quantkit.data.listing import counted, some
+from quantkit.report.scores import relative_error
+
+if TYPE_CHECKING:
+    from quantkit.report.comparison import Comparison
+
+_GOOD_SQNR = 20.0
+_GOOD_AGREEMENT = 0.97
+_MUCH_CLIPPED = 0.005
+_ENOUGH_SAMPLES = 200
+
+
+def advice(result: Comparison, classes: int, slowness: str | None) -> tuple[str, ...]:
+    lines = list(_on_accuracy(result, classes))
+    if fallbacks := [step for step in result.steps if step.fallback]:
+        lines.append(f"Fallbacks: {len(fallbacks)}. The first is there because {fallbacks[0].reason}.")
+    if slowness:
+        lines.append(f"int8 is slower than float here: {slowness}")
+    if result.agreement is not None and result.samples < _ENOUGH_SAMPLES:
+        lines.append(
+            f"With {counted(result.samples, 'sample')}, each is {100 / result.samples:.1f} points of "
+            "agreement. Compare on several hundred that were not used for calibration."
+        )
+    return tuple(lines)
+
+
+def _on_accuracy(result: Comparison, classes: int) -> Iterator[str]:
+    if result.float_top1 is not None and result.float_top1 < min(2 / classes + 0.05, 0.6):
+        yield (
+            f"The float model itself gets only {result.float_top1:.1%} right. Check the preprocessing, "
+            "and that the labels count from 0 in the order of the model's classes."
+        )
+    if odd := [name for name, sqnr in result.sqnr.items() if math.isnan(sqnr)]:
+        yield f"The shapes of {some(odd)} differ between the models, or a value is not finite; use a metric."
+    noisy = any(sqnr < _GOOD_SQNR for sqnr in result.sqnr.values())
+    if not noisy and (result.agreement is None or result.agreement >= _GOOD_AGREEMENT):
+        if result.sqnr and not odd:
+            yield "The int8 model follows the float one closely on this data."
+        return
+    if clipping := [layer.node for layer in result.layers if (layer.clipped or 0) > _MUCH_CLIPPED]:
+        yield (
+            f"Over {_MUCH_CLIPPED:.1%} of the values fall outside the range at {some(clipping)}. "
+            "Calibrate on data like this, with the same preprocessing, or try --method minmax."
+        )
+    measured = [layer for layer in result.layers if layer.op != "input" and math.isfinite(layer.own_sqnr)]
+    if worst := sorted(measured, key=lambda layer: layer.own_sqnr)[:3]:
+        listed = ", ".join(f"{layer.node!r} ({relative_error(layer.own_sqnr):.1%})" for layer in worst)
+        yield f"The layers that add most error are {listed}. Keep them in float with --exclude."
+    yield (
+        "To have the fewest layers kept in float for you, give quantize a budget: --min-agreement 0.99, "
+        "or qk.Budget with your own metric."
+    )

@@ -1,0 +1,135 @@
+"""Pairs the tensors of an int8 model with those of the float model that it was made from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.backends.encoding import INTEGER_RANGES
+from quantkit.errors import ModelError
+from quantkit.graph.metadata import read_metadata
+from quantkit.graph.model import Graph, Node
+
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_LAYER_DEPTH = 8
+
+
+@dataclass(frozen=True)
+class Rounding:
+    scale: float
+    zero_point: int
+    dtype: str
+
+    @property
+    def range(self) -> tuple[float, float]:
+        low, high = INTEGER_RANGES[self.dtype]
+        return (low - self.zero_point) * self.scale, (high - self.zero_point) * self.scale
+
+    def __call__(self, x: NDArray[Any]) -> NDArray[Any]:
+        scale = np.float32(self.scale)
+        rounded: NDArray[Any] = np.rint(np.clip(x, *self.range) / scale) * scale
+        return rounded
+
+
+@dataclass(frozen=True)
+class Factors:
+    """The quantizer's rescaling of a tensor's channels."""
+
+    values: NDArray[np.float32]
+    axis: int
+
+    def against(self, x: NDArray[Any]) -> NDArray[np.float32]:
+        if not -x.ndim <= self.axis < x.ndim or x.shape[self.axis] != self.values.size:
+            raise ModelError(
+                "The models' channels differ; compare a model with the one that it was made from."
+            )
+        return self.values.reshape([-1 if axis == self.axis % x.ndim else 1 for axis in range(x.ndim)])
+
+
+@dataclass(frozen=True)
+class Counterpart:
+    """Where a layer ends. But for error, `original` in the float model is `tensor` times `factors`.
+
+    `read_as` are the tensors through which later layers read it once it is rounded.
+    """
+
+    node: str
+    op: str
+    tensor: str
+    original: str
+    factors: Factors | None
+    rounding: Rounding | None
+    read_as: tuple[str, ...]
+
+    def to_float_model(self, x: NDArray[Any]) -> NDArray[Any]:
+        return x if self.factors is None else x * self.factors.against(x)
+
+    def to_int8_model(self, x: NDArray[Any]) -> NDArray[Any]:
+        return x if self.factors is None else x / self.factors.against(x)
+
+
+def counterparts(original: Graph, quantized: Graph) -> list[Counterpart]:
+    """In running order: every rounded activation and every output that the float model has too."""
+    producers, consumers = quantized.producers(), quantized.consumers()
+    known = {*original.inputs, *original.producers()}
+    rescaled = _rescaled(quantized)
+    found: dict[str, Counterpart] = {}
+
+    def add(tensor: str, aliases: list[str], rounding: Rounding | None, read_as: tuple[str, ...]) -> None:
+        name, factors = next((name for name in (tensor, *aliases) if name in known), ""), rescaled.get(tensor)
+        if name and tensor not in quantized.constants:
+            earlier = found[tensor].read_as if tensor in found else ()
+            rounding = found[tensor].rounding if tensor in found else rounding
+            found[tensor] = Counterpart(
+                *_layer(tensor, producers), tensor, name, factors, rounding, earlier + read_as
+            )
+
+    for node in quantized.nodes:
+        if node.kind == "QuantizeLinear" and (rounding := _rounding(node, quantized)):
+            # Some quantizers give the float tensor's name to what comes out of the DQ.
+            read_as = [n.outputs[0] for n in consumers[node.outputs[0]] if n.kind == "DequantizeLinear"]
+            add(node.inputs[0], read_as, rounding, tuple(read_as))
+    rounded = {name for point in found.values() for name in (point.tensor, *point.read_as)}
+    # A dynamic model rounds inside its layers, so these end where the float model's do.
+    ends = [] if found else [node.outputs[0] for node in original.nodes if node.kind in _WEIGHTED]
+    for name in dict.fromkeys([*ends, *quantized.outputs]):
+        dtype = quantized.type_of(name).dtype
+        if name in producers and name not in rounded and (dtype is None or dtype.kind == "f"):
+            add(name, [], None, () if name in quantized.outputs else (name,))
+    return list(found.values())
+
+
+def _rescaled(graph: Graph) -> dict[str, Factors]:
+    try:
+        return {
+            name: Factors(np.array(group["factors"], np.float32), int(group["axis"]))
+            for group in read_metadata(graph).get("rescaled", [])
+            for name in group["tensors"]
+        }
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise ModelError("The int8 model's quantkit metadata is damaged; quantize it again.") from error
+
+
+def _rounding(node: Node, graph: Graph) -> Rounding | None:
+    scale = graph.constants.get(node.inputs[1])
+    zero = graph.constants.get(node.input(2)) if node.input(2) else np.zeros((), np.uint8)
+    if scale is None or zero is None or scale.size != 1 or zero.dtype.name not in INTEGER_RANGES:
+        return None
+    return Rounding(float(scale.item()), int(zero.item()), zero.dtype.name) if scale.item() > 0 else None
+
+
+def _layer(tensor: str, producers: Mapping[str, Node]) -> tuple[str, str]:
+    """A layer goes by its conv or fc, which is what `exclude` takes, and not by the ReLU after it."""
+    if tensor not in producers:
+        return tensor, "input"
+    nodes = [producers[tensor]]
+    for node in nodes:
+        if node.kind in _WEIGHTED:
+            return node.name, node.op_type
+        if len(nodes) < _LAYER_DEPTH and node.kind != "DequantizeLinear":
+            nodes += [producers[name] for name in node.inputs if name in producers]
+    return nodes[0].name, nodes[0].op_type

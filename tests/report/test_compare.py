@@ -1,0 +1,136 @@
+import json
+import math
+import re
+
+import numpy as np
+import onnx
+import pytest
+
+import quantkit as qk
+from quantkit.data import demo
+from quantkit.report.scores import Classes, Noise
+
+IMAGES = demo.load()
+X, LABELS = IMAGES.test[:100], IMAGES.labels[:100]
+
+
+@pytest.fixture(scope="module")
+def int8():
+    return qk.quantize(demo.MODEL, IMAGES.calibration[:64])
+
+
+@pytest.fixture(scope="module")
+def result(int8):
+    one_shot = ((X[start : start + 30], LABELS[start : start + 30]) for start in range(0, 100, 30))
+    return qk.compare(demo.MODEL, int8, one_shot, metric=lambda run: run(X)["logits"].max())
+
+
+def softmax(logits):
+    return np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+
+
+def test_the_figures_equal_a_direct_computation(int8, result):
+    exact, rounded = (qk.Session(m).run(X)["logits"].astype(np.float64) for m in (demo.MODEL, int8))
+    p, q = softmax(exact), softmax(rounded)
+    assert result.samples == 100
+    assert result.agreement == np.mean(exact.argmax(1) == rounded.argmax(1))
+    assert result.kl == pytest.approx((p * np.log(p / q)).sum(1).mean(), rel=1e-3)
+    sqnr = 20 * np.log10(np.linalg.norm(exact) / np.linalg.norm(exact - rounded))
+    assert result.sqnr == {"logits": pytest.approx(sqnr, abs=0.01)}
+    assert [result.float_top1, result.int8_top1] == [np.mean(y.argmax(1) == LABELS) for y in (exact, rounded)]
+    assert [result.float_metric, result.int8_metric] == pytest.approx([exact.max(), rounded.max()])
+    assert result.int8_bytes == int8.to_onnx().ByteSize()
+    assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["layers"][0]["op"] == "input"
+
+
+def test_every_conv_and_fc_is_a_layer_that_matches_its_float_tensor(result):
+    weighted = {node.name for node in onnx.load(demo.MODEL).graph.node if node.op_type in ("Conv", "Gemm")}
+    assert weighted <= {layer.node for layer in result.layers}
+    assert min(min(layer.own_sqnr, layer.accumulated_sqnr) for layer in result.layers) > 20
+
+
+def test_a_damaged_layer_is_blamed_and_those_after_it_only_inherit(int8):
+    model = int8.to_onnx()
+    conv = next(node for node in model.graph.node if node.name == "/widen/widen.0/Conv")
+    weights = next(node for node in model.graph.node if node.output[0] == conv.input[1]).input[0]
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == weights)
+    tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) // 32 * 32, weights))
+    result = qk.compare(demo.MODEL, model, X)
+    assert [layer.node for layer in result.layers if layer.own_sqnr < 20] == [conv.name]
+    assert result.layers[-1].accumulated_sqnr < 20
+    assert any(f"most error are {conv.name!r}" in line for line in result.advice)
+
+
+def test_data_unlike_the_calibration_shows_as_clipping(int8):
+    result = qk.compare(demo.MODEL, int8, X[:32] * 3)
+    first = result.layers[0]
+    assert first.clipped == pytest.approx(np.mean(X[:32] * 3 > first.range[1]), abs=0.005)
+    assert any("outside the range" in line for line in result.advice)
+
+
+def test_a_fixed_batch_size_counts_no_sample_twice(int8, result):
+    models = [onnx.load(demo.MODEL), int8.to_onnx()]
+    for model in models:
+        model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 8
+    fixed = qk.compare(*models, X, LABELS)
+    assert (fixed.samples, fixed.int8_top1) == (100, result.int8_top1)
+    assert fixed.sqnr == pytest.approx(result.sqnr, abs=0.01)
+
+
+def test_a_model_without_class_scores(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        g (float[n, 1, 6, 6] x) => (float[n, 1, 6, 6] y) <float[1, 1, 1, 1] w = {2}> { y = Conv(x, w) }""")
+    x = X[:, :, 10:16, 10:16]
+    result = qk.compare(model, model, x)
+    assert (result.agreement, result.kl, result.int8_top1, result.sqnr) == (None, None, None, {"y": math.inf})
+    assert result.to_dict()["sqnr"] == {"y": None}
+    result.save_html(tmp_path / "page.html")
+    with pytest.raises(qk.DataError, match="class scores"):
+        qk.compare(model, model, x, LABELS)
+    with pytest.raises(qk.ModelError, match="made from"):
+        qk.compare(demo.MODEL, model, x)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"labels": LABELS[:9]}, "9 labels for 8 samples"),
+        ({"labels": LABELS[:8] + 1}, "A label is 10"),
+        ({"output": "scores"}, "'logits'"),
+        ({"metric": "top1"}, "function"),
+    ],
+)
+def test_bad_arguments(int8, options, message):
+    with pytest.raises(qk.QuantkitError, match=message):
+        qk.compare(demo.MODEL, int8, X[:8], **options)
+
+
+def test_swapped_models_are_refused(int8):
+    with pytest.raises(qk.ModelError, match="float model first"):
+        qk.compare(int8, demo.MODEL, X)
+
+
+def test_the_page_is_whole_and_needs_nothing_else(result, tmp_path):
+    result.save_html(tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert not re.search(r'src=|href="[^#]|url\(|@import|<script', page)
+    assert page.count('class="histogram"') == sum(layer.range is not None for layer in result.layers)
+    assert all(node in page for step in result.steps for node in step.nodes)
+    assert f"{result.agreement:.1%}" in page
+
+
+def test_probabilities_and_logits_give_the_same_divergence():
+    logits = np.random.default_rng(0).normal(size=(2, 5, 4))
+    of_logits, of_probabilities = Classes(), Classes()
+    of_logits.add(*logits)
+    of_probabilities.add(*map(softmax, logits))
+    assert of_probabilities.divergence == pytest.approx(of_logits.divergence)
+
+
+def test_a_shared_infinity_is_no_error_but_another_shape_is_not_comparable():
+    noise = Noise()
+    noise.add(np.array([10, -np.inf]), np.array([9, -np.inf]))
+    assert noise.sqnr == pytest.approx(20)
+    noise.add(np.ones(2), np.ones(3))
+    assert math.isnan(noise.sqnr)
