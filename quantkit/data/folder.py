@@ -143,6 +143,11 @@ def preprocessing_for(
     )
 
 
+def states_picture_size(signature: Signature) -> bool:
+    shapes = [kind.shape for kind in signature.inputs.values()]
+    return all(shape and all(isinstance(dim, int) for dim in shape[1:]) for shape in shapes)
+
+
 def _picture_input(signature: Signature | None) -> tuple[tuple[Dim, ...], str]:
     if signature is None:
         return (None,) * 4, "float32"
@@ -167,7 +172,8 @@ def _size(size: Any, stated: tuple[Dim, ...]) -> tuple[int, int]:
         isinstance(n, int | np.integer) and 0 < n <= limits.INPUT_SIDE for n in sides
     ):
         raise OptionError(
-            f"size is {sides if size is None else size!r}; use a number or (height, width), from 1 to {limits.INPUT_SIDE}."
+            f"size is {sides if size is None else size!r}; "
+            f"use a number or (height, width), from 1 to {limits.INPUT_SIDE}."
         )
     height, width = (int(side or 0) for side in sides)
     if any(isinstance(fixed, int) and fixed != side for fixed, side in zip(stated, sides, strict=True)):

@@ -1,0 +1,54 @@
+"""`quantkit compare`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quantkit.cli.options import (
+    DataOption,
+    Format,
+    FormatOption,
+    PictureFlags,
+    check_output,
+    model_files,
+    with_picture_flags,
+)
+from quantkit.cli.terminal import note, progress_bar, show, show_json
+from quantkit.graph.loading import load
+from quantkit.report.measure import measure
+
+
+@with_picture_flags
+def compare(
+    float_model: Annotated[Path, typer.Argument(metavar="FLOAT", help="The original ONNX file.")],
+    quantized: Annotated[Path, typer.Argument(metavar="INT8", help="The quantized one.")],
+    data: DataOption,
+    pictures: PictureFlags,
+    labels: Annotated[
+        Path | None, typer.Option(help="For top-1: a CSV, an .npy, or a folder with a folder per class.")
+    ] = None,
+    output_name: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The output with the class scores, if there are several."),
+    ] = None,
+    html: Annotated[Path | None, typer.Option(help="Also write a self-contained page.")] = None,
+    form: FormatOption = Format.table,
+) -> None:
+    """Measure an int8 model against its float original, layer by layer."""
+    source = pictures.open(data, load(quantized))
+    if html:
+        check_output(
+            html, [*model_files(float_model), *model_files(quantized), *source.files, labels or data]
+        )
+    with progress_bar() as progress:
+        result = measure(float_model, quantized, source, labels, output_name, None, progress)
+    if form == "json":
+        show_json(result.to_dict())
+    else:
+        show(result)
+    if html:
+        result.save_html(html)
+        note(f"Wrote {html}")

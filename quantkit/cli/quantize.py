@@ -1,0 +1,85 @@
+"""`quantkit quantize`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import quantkit as qk
+from quantkit.cli.options import (
+    DATA_HELP,
+    Format,
+    FormatOption,
+    ModelArgument,
+    PictureFlags,
+    check_output,
+    model_files,
+    with_picture_flags,
+)
+from quantkit.cli.terminal import note, progress_bar, show, show_json
+from quantkit.errors import OptionError
+from quantkit.graph.loading import load
+
+
+@with_picture_flags
+def quantize(
+    model: ModelArgument,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The int8 ONNX file to write.")],
+    pictures: PictureFlags,
+    data: Annotated[Path | None, typer.Option(help=f"Calibration samples. {DATA_HELP}")] = None,
+    target: Annotated[str, typer.Option(metavar="NAME", help="A backend, or onnxruntime.")] = "native",
+    activations: Annotated[str, typer.Option(metavar="uint8|int8")] = "uint8",
+    per_channel: Annotated[bool, typer.Option("--per-channel/--per-tensor", help="Weight scales.")] = True,
+    mode: Annotated[str, typer.Option(metavar="static|dynamic", help="dynamic needs no data.")] = "static",
+    effort: Annotated[str, typer.Option(metavar="fast|normal")] = "normal",
+    method: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For ranges: minmax, percentile, entropy or mse.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Keep in float: a node, glob or op type. Repeatable."),
+    ] = None,
+    min_agreement: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE", help="Keep layers in float until this share of predictions is float's."
+        ),
+    ] = None,
+    budget_data: Annotated[
+        Path | None, typer.Option(help="Where agreement is measured. Default: part of --data, set aside.")
+    ] = None,
+    form: FormatOption = Format.table,
+) -> None:
+    """Turn a float ONNX model into a standard int8 one."""
+    if data is None and mode == "static":
+        raise OptionError(f"Give calibration samples with --data. {DATA_HELP}")
+    if budget_data and min_agreement is None:
+        raise OptionError("--budget-data is for a budget; set one with --min-agreement.")
+    calibration, held_out = (
+        pictures.open(path, load(model)) if path else None for path in (data, budget_data)
+    )
+    budget = None if min_agreement is None else qk.Budget(min_agreement=min_agreement, data=held_out)
+    samples = [file for source in (calibration, held_out) if source for file in source.files]
+    check_output(output, [*model_files(model), *samples])
+    with progress_bar() as progress:
+        quantized = qk.quantize(
+            model,
+            calibration,
+            target=target,
+            activations=activations,
+            per_channel=per_channel,
+            mode=mode,
+            effort=effort,
+            method=method,
+            exclude=exclude or (),
+            budget=budget,
+            progress=progress,
+        )
+    quantized.save(output)
+    if form == "json":
+        show_json(quantized.report.to_dict())
+    else:
+        show(quantized.report)
+    note(f"Wrote {output}")

@@ -1,0 +1,120 @@
+"""`quantkit run`."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+
+import quantkit as qk
+from quantkit.cli.options import (
+    BackendOption,
+    DataOption,
+    ModelArgument,
+    PictureFlags,
+    ThreadsOption,
+    check_output,
+    model_files,
+    with_picture_flags,
+)
+from quantkit.cli.terminal import note, progress_bar, show
+from quantkit.data.batches import counted_batches
+from quantkit.data.folder import ImageFolder
+from quantkit.errors import DataError, OptionError
+from quantkit.graph.files import atomic_write
+from quantkit.graph.loading import load
+from quantkit.report.text import columns
+
+_TOP = 3
+
+
+@with_picture_flags
+def run(
+    model: ModelArgument,
+    data: DataOption,
+    pictures: PictureFlags,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the outputs: .npz, or .npy for a single one.")
+    ] = None,
+    backend: BackendOption = "auto",
+    fallback: Annotated[
+        str | None, typer.Option(metavar="POLICY", help="warn, error or ignore. Default: QUANTKIT_FALLBACK.")
+    ] = None,
+    threads: ThreadsOption = None,
+) -> None:
+    """Run a model on files, and print or save its outputs."""
+    graph = load(model)
+    source = pictures.open(data, graph)
+    if output:
+        check_output(output, [*model_files(model), *source.files])
+        if output.suffix == ".npy" and len(graph.outputs) > 1:
+            raise OptionError(f"The model has {len(graph.outputs)} outputs and an .npy holds one; use .npz.")
+    session = qk.Session(model, backend=backend, fallback=fallback, threads=threads)
+
+    parts: dict[str, list[NDArray[Any]]] = {name: [] for name in graph.outputs}
+    samples, total = 0, len(source.files) if isinstance(source, ImageFolder) else None
+    with progress_bar() as progress:
+        for batch in counted_batches(source, graph.signature):
+            for name, value in session.run(batch.feed).items():
+                if not isinstance(value, np.ndarray):
+                    raise DataError(f"Output {name!r} is not a tensor; run this model from Python instead.")
+                parts[name].append(batch.without_repeats(value))
+            samples += batch.samples
+            progress("Running", samples, total)
+
+    results = dict(pair for name, arrays in parts.items() for pair in _joined(name, arrays))
+    if output:
+        _save(results, output)
+        note(f"Wrote {output}")
+    else:
+        names = [str(file) for file in source.files] if len(source.files) == samples else range(samples)
+        _show_best(results, names)
+    show(columns(["output", "dtype", "shape", "min", "mean", "max"], map(_described, results.items())))
+
+
+def _joined(name: str, parts: Sequence[NDArray[Any]]) -> Iterator[tuple[str, NDArray[Any]]]:
+    """One array for all batches, or, where their shapes differ, one for each."""
+    if len({part.shape[1:] for part in parts}) > 1:
+        yield from ((f"{name}/{index}", part) for index, part in enumerate(parts))
+    else:
+        yield name, parts[0] if len(parts) == 1 else np.concatenate([np.atleast_1d(part) for part in parts])
+
+
+def _save(results: Mapping[str, NDArray[Any]], path: Path) -> None:
+    storable = {name: x.astype(str) if x.dtype.kind == "O" else x for name, x in results.items()}
+    with atomic_write(path, DataError) as file:
+        if path.suffix == ".npy":
+            if len(storable) > 1:
+                raise DataError(
+                    "The output's shape differs between batches, which an .npy cannot hold; use .npz."
+                )
+            np.save(file, next(iter(storable.values())))
+            return
+        # np.savez takes names as keywords, so it fails on an output called "file".
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in storable.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+
+
+def _show_best(results: Mapping[str, NDArray[Any]], samples: Sequence[object]) -> None:
+    """For each output that is one row of scores per sample."""
+    for name, scores in results.items():
+        if scores.ndim == 2 and len(scores) == len(samples) and scores.dtype.kind == "f":
+            rows = [
+                [sample, "  ".join(f"{index}: {row[index]:.4g}" for index in np.argsort(-row)[:_TOP])]
+                for sample, row in zip(samples, scores, strict=True)
+            ]
+            show(columns(["sample", f"highest of {name!r} (index: value)"], rows) + "\n")
+
+
+def _described(result: tuple[str, NDArray[Any]]) -> list[object]:
+    name, x = result
+    numeric = x.size and x.dtype.kind in "fiub"
+    figures = [f"{float(figure(x)):.4g}" if numeric else "" for figure in (np.min, np.mean, np.max)]
+    return [name, x.dtype, list(x.shape), *figures]
