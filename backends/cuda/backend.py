@@ -65,7 +65,7 @@ class CudaBackend(Backend):
     def compile(self, segment: Segment, threads: int) -> Program:
         with self._working("upload weights"):
             steps = [self._prepare(call) for call in segment.calls]
-        plan_for = lru_cache(CACHED_SHAPES)(partial(_plan, segment, steps))
+        plan_for = lru_cache(CACHED_SHAPES)(partial(_plan, segment.without_weights(), steps))
 
         def run(inputs: Sequence[Array], empty: Allocator = np.empty) -> list[Array]:
             plan = plan_for(tuple(map(_Layout.of, inputs)))
@@ -90,6 +90,10 @@ class CudaBackend(Backend):
             array = self.device.adopt(array)
             order = memory_order(array.strides)
             return self.device.download(array.transpose(order)).transpose(inverse(order))
+
+    def copy(self, array: Array) -> Array:
+        with self._working("copy an array"):
+            return array.copy(order="C")
 
     def _prepare(self, call: Call) -> Step:
         match call.op:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import cupy
@@ -36,10 +36,15 @@ class CupyDevice(Device):
     @contextmanager
     def working(self) -> Iterator[None]:
         with self._card:
+            stream = cupy.cuda.get_current_stream()
             try:
                 yield
-            finally:
-                cupy.cuda.get_current_stream().synchronize()
+            except BaseException:
+                # Kernels may still be reading the caller's inputs. The first error tells the most.
+                with suppress(cupy.cuda.runtime.CUDARuntimeError):
+                    stream.synchronize()
+                raise
+            stream.synchronize()
 
     def allocate(self, shape: Shape, dtype: str) -> Array:
         return cupy.empty(shape, dtype)

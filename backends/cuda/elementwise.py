@@ -11,7 +11,6 @@ from quantkit.backends.cuda.device import Device, Entry
 from quantkit.backends.cuda.plan import Launch, Launches, Step, constant
 from quantkit.backends.cuda.structs import Decoder, Encoder, ceil_div, flip_of
 from quantkit.backends.cuda.tensors import VECTOR_BYTES, Order, Tensor
-from quantkit.backends.encoding import Encoding
 from quantkit.backends.operators import Shape
 
 _MAX_RANK = 6
@@ -153,7 +152,7 @@ def _step(entry: Entry, op: ops.Op, *settings: object) -> Step:
 
 
 def _converting(device: Device, entry: Entry, op: ops.Converting, *settings: object) -> Step:
-    encoding: Encoding = op.encoding
+    encoding = op.encoding
     tables = [constant(device, table) for table in (encoding.scale, encoding.zero_point)]
 
     def step(launches: Launches, inputs: Sequence[Tensor], shape: Shape) -> Tensor:

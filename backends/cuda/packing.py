@@ -18,7 +18,7 @@ NARROW_TAP, WIDE_TAP = 4, 16
 
 
 class Packed(NamedTuple):
-    """`groups` is the number that the kernel sees. It reads `group_inputs` channels of each, padding included."""
+    """The kernel sees `groups` groups of `group_inputs` channels each, padding included."""
 
     weights: NDArray[np.int8]
     taps: NDArray[np.int32]

@@ -96,7 +96,8 @@ def layout(kind: Any) -> np.dtype[Any]:
 
 def pack(struct: Any) -> tuple[NDArray[np.int64], dict[int, Tensor]]:
     """The struct as 64-bit words, and which of them, null for now, must point to which tensor."""
-    dtype = layout(type(struct))
+    struct_type: Any = type(struct)
+    dtype = layout(struct_type)
     raw, pointers = np.zeros(dtype.itemsize, np.uint8), {}
     for offset, kind, value in _leaves(struct, dtype, 0):
         if kind != POINTER:

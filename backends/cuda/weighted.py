@@ -82,33 +82,39 @@ DEPTHWISE = {
 
 
 class _Layer:
-    """A layer's constants on the card, and the parts of the arguments that all its kernels share."""
+    """A layer's constants on the card. It keeps no `op`, so that the host can free the weights."""
 
     def __init__(self, device: Device, op: Weighted, packed: Packed) -> None:
         self.groups, self.group_inputs, self.tap_bytes = packed.groups, packed.group_inputs, packed.tap_bytes
         self.weights = constant(device, packed.weights)
-        self._op = op
+        self.dtype, self.out_channels, self._out_dtype = op.dtype, op.out_channels, op.out_dtype
+        self._window = op.window if isinstance(op, Conv) else None
+        self._residual_decoder = Decoder.of(op.residual, op.out) if op.residual else Decoder(0, 0, 0)
+        self._encoder = Encoder.of(op.out, op.clip)
         self._taps = constant(device, packed.taps)
         self._bias = constant(device, packed.bias)
         self._multipliers = constant(device, packed.multipliers)
         self._padding = constant(device, np.full(WIDE_TAP, op.x.zero_point, op.dtype))
 
     def operands(self, launches: Launches, inputs: Sequence[Tensor], shape: Shape) -> tuple[Image, Epilogue]:
-        op, x, rank = self._op, inputs[0], len(shape)
+        (x, *residual), rank = inputs, len(shape)
         channels = self.groups * self.group_inputs
-        if isinstance(op, Conv):
-            order, geometry = channels_last(rank), Geometry.of(op.window.place(x.shape), shape[0], channels)
+        if self._window:
+            order, geometry = (
+                channels_last(rank),
+                Geometry.of(self._window.place(x.shape), shape[0], channels),
+            )
         else:  # An fc is a pointwise conv on one line of pixels.
             axes = _POINTWISE.place((1, channels, math.prod(shape[:-1])))
             order, geometry = range(rank), Geometry.of(axes, 1, channels)
         epilogue = Epilogue(
-            out=Tensor.empty(shape, op.out_dtype, order),
-            residual=dense(launches, inputs[1].broadcast_to(shape), order) if op.residual else None,
+            out=Tensor.empty(shape, self._out_dtype, order),
+            residual=dense(launches, residual[0].broadcast_to(shape), order) if residual else None,
             bias=self._bias,
             multipliers=self._multipliers,
-            residual_decoder=Decoder.of(op.residual, op.out) if op.residual else Decoder(0, 0, 0),
-            encoder=Encoder.of(op.out, op.clip),
-            channels=op.out_channels,
+            residual_decoder=self._residual_decoder,
+            encoder=self._encoder,
+            channels=self.out_channels,
         )
         return Image(self._pixels(launches, x, order), self._padding, self._taps, geometry), epilogue
 
@@ -141,7 +147,7 @@ def gemm(entries: GemmEntries, device: Device, op: Conv | Fc) -> Step:
         arguments = GemmArguments(
             image, layer.weights, epilogue, steps, columns, group_columns, group_outputs, layer.group_inputs
         )
-        launches.append(Launch(entries[op.dtype, tile, layer.tap_bytes], blocks[tile], arguments))
+        launches.append(Launch(entries[layer.dtype, tile, layer.tap_bytes], blocks[tile], arguments))
         return epilogue.out
 
     return step

@@ -29,7 +29,7 @@ struct Image {
 struct Epilogue {
   void* out;
   const u8* residual;  // Null, or laid out like `out`.
-  const u32* bias;     // With the input's zero point folded in, modulo 2^32.
+  const u32* bias;     // With the input's zero point folded in.
   const float* multipliers;
   Decoder residual_decoder;
   Encoder encoder;
@@ -52,7 +52,7 @@ class Finisher {
     const int offset = pixel * epilogue_.channels + channel_;
     Run<float, N> v;
     for (int i = 0; i < N; ++i) {
-      // Either term may have wrapped round, but the matrix admits only layers whose total fits.
+      // The sum may have wrapped round, but the matrix admits only layers whose total fits.
       const int accumulator = static_cast<int>(sums[i] + bias_.at[i]);
       v.at[i] = static_cast<float>(accumulator) * multipliers_.at[i];
     }

@@ -25,7 +25,9 @@ struct Encoder {
 
   // The bounds are whole numbers, so clamping may come before rounding. fmaxf turns NaN into `low`.
   u8 round(float v, int zero) const {
-    return static_cast<u8>(__float2int_rn(fminf(fmaxf(v, low - zero), high - zero)) + zero);
+    const float clamped = fminf(fmaxf(v, low - zero), high - zero);
+    // Adding 1.5 * 2^23 rounds half to even into the low bits, and spares the slow conversion unit.
+    return static_cast<u8>(__float_as_int(clamped + 0x1.8p23f) + zero);
   }
 
   template <int N>

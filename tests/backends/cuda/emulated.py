@@ -31,7 +31,7 @@ class DeviceArray:
     def __init__(self, values):
         self._values = np.asarray(values)
         self.shape, self.dtype, self.strides = self._values.shape, self._values.dtype, self._values.strides
-        self.ndim, self.size = self._values.ndim, self._values.size
+        self.ndim, self.size, self.flags = self._values.ndim, self._values.size, self._values.flags
         self.data = SimpleNamespace(ptr=self._values.ctypes.data)
 
     def __dlpack_device__(self):
@@ -53,9 +53,14 @@ class DeviceArray:
     def copy(self, order="C"):
         return DeviceArray(self._values.copy(order))
 
+    __copy__ = copy
+
+    def astype(self, dtype):
+        return DeviceArray(self._values.astype(dtype))
+
 
 class EmulatedDevice(Device):
-    """Set `largest_allocation` or `fault` to make it fail; `launched` and `uploads` tell what it has done."""
+    """Set `largest_allocation` or `fault` to make it fail; `launched` lists the kernels it has run."""
 
     architecture = 80
     multiprocessors = 4  # Few, so that small tests reach the large tile.
@@ -64,7 +69,6 @@ class EmulatedDevice(Device):
         self.largest_allocation = math.inf
         self.fault = None
         self.launched = []
-        self.uploads = 0
         self._library = ctypes.CDLL(path or library(sanitized=SANITIZED))
         self._thread = threading.local()
 
@@ -91,13 +95,12 @@ class EmulatedDevice(Device):
 
     def upload(self, array):
         assert array.flags.c_contiguous
-        self.uploads += 1
         copy = self.allocate(array.shape, array.dtype)
         copy._values[...] = array
         return copy
 
     def download(self, array):
-        self._thread.work.failure = self.fault
+        self._thread.work.failure = self._thread.work.failure or self.fault
         return array._values.copy()
 
     def adopt(self, array):

@@ -23,7 +23,7 @@
 
 using std::max, std::min;
 
-inline int __float2int_rn(float v) { return static_cast<int>(rintf(v)); }
+inline int __float_as_int(float v) { return __builtin_bit_cast(int, v); }
 
 inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
   const uint64_t bytes = static_cast<uint64_t>(b) << 32 | a;
