@@ -4,27 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from quantkit.data.folder import ImageFolder
-from quantkit.errors import DataError, ModelError, OptionError
-from quantkit.graph.float_engine import FloatEngine
+from quantkit.errors import ModelError, OptionError
 from quantkit.graph.loading import ModelSource, load
-from quantkit.graph.metadata import write_metadata
 from quantkit.graph.model import Graph
 from quantkit.quantizer.budget import Budget
 from quantkit.quantizer.folding import fold
-from quantkit.quantizer.job import Job
 from quantkit.quantizer.model import QuantizedModel
 from quantkit.quantizer.options import Options, Progress, as_patterns, excluded_nodes
-from quantkit.quantizer.pipeline import STEPS
-from quantkit.quantizer.placement import place
-from quantkit.quantizer.report import Report, node_reports, stored_bytes
-from quantkit.quantizer.samples import Spool, read_samples
+from quantkit.quantizer.report import stored_bytes
+from quantkit.quantizer.request import Request
+from quantkit.quantizer.static import quantize_static
 from quantkit.quantizer.target import Target
-from quantkit.quantizer.workload import multiply_adds
 
 
 def quantize(
@@ -52,53 +45,24 @@ def quantize(
         exclude=as_patterns(exclude),
     )
     runtime = Target(target, activations)
-    if budget is not None:
-        raise OptionError("This release has no accuracy budget.")
+    if budget is not None and not isinstance(budget, Budget):
+        raise OptionError(f"budget is {budget!r}; give a Budget, such as Budget(min_agreement=0.99).")
     if progress is not None and not callable(progress):
         raise OptionError(f"progress is {progress!r}; give a function of (stage, done, total).")
-    progress = progress or (lambda stage, done, total: None)
     graph = _load_float(model)
-    if calibration is None:
-        raise DataError("There is no calibration data; give some typical inputs, about 100 samples.")
-    original, float_bytes = [node.copy() for node in graph.nodes], stored_bytes(graph)
-    excluded = excluded_nodes(original, options.exclude)
-    fold(graph, excluded)
-    with ExitStack() as files:
-        engine = FloatEngine(graph, graph.outputs)
-        samples, count = read_samples(calibration, graph.signature, engine, files, progress)
-        expected = Spool(files, (dict(zip(graph.outputs, engine(f), strict=True)) for f in samples[:8]))
-        plan = place(graph, runtime, excluded)
-        job = Job(
-            options=options,
-            target=runtime,
-            progress=progress,
-            graph=graph,
-            samples=samples,
-            expected=expected,
-            plan=plan,
-        )
-        for step in STEPS[effort]:
-            step(job)
-        result = job.write()
-        errors = job.output_errors(result, "Checking")
-        work = multiply_adds(graph, samples[0])
-    fields = {"options": options.to_dict(), "float_nodes": plan.float_nodes}
-    fields["folded"] = {node.name: node.absorbed for node in graph.nodes if node.absorbed}
-    if isinstance(calibration, ImageFolder):
-        fields["preprocessing"] = calibration.preprocessing.to_dict()
-    write_metadata(result, fields)
-    report = Report(
-        nodes=node_reports(original, graph, plan),
-        int8_share=sum(work[layer.name] for layer in plan.weighted) / max(sum(work.values()), 1),
-        float_bytes=float_bytes,
-        int8_bytes=stored_bytes(result),
-        output_error=max(errors.values(), default=0.0),
-        samples=count,
-        recipe=", ".join(job.recipe),
+    request = Request(
+        graph=graph,
+        original=[node.copy() for node in graph.nodes],
+        float_bytes=stored_bytes(graph),
+        path=Path(model).absolute() if isinstance(model, str | os.PathLike) else None,
+        excluded=excluded_nodes(graph.nodes, options.exclude),
+        options=options,
+        target=runtime,
+        budget=budget,
+        progress=progress or (lambda stage, done, total: None),
     )
-    return QuantizedModel(
-        result, report, Path(model).absolute() if isinstance(model, str | os.PathLike) else None
-    )
+    fold(graph, request.excluded)
+    return quantize_static(request, calibration)
 
 
 def _load_float(model: ModelSource) -> Graph:
