@@ -12,7 +12,7 @@ from quantkit.report.scores import relative_error
 if TYPE_CHECKING:
     from quantkit.report.comparison import Comparison
 
-_GOOD_SQNR = 20.0
+_GOOD_SQNR = 16.5  # An error of 15%, from which `quantize` warns too.
 _GOOD_AGREEMENT = 0.97
 _MUCH_CLIPPED = 0.005
 _ENOUGH_SAMPLES = 200

@@ -75,7 +75,8 @@ class Counterpart:
 def counterparts(original: Graph, quantized: Graph) -> list[Counterpart]:
     """In running order: every rounded activation and every output that the float model has too."""
     producers, consumers = quantized.producers(), quantized.consumers()
-    known = {*original.inputs, *original.producers()}
+    makers, users_nodes = original.producers(), {node.name for node in original.nodes}
+    known = {*original.inputs, *makers}
     rescaled = _rescaled(quantized)
     found: dict[str, Counterpart] = {}
 
@@ -84,9 +85,10 @@ def counterparts(original: Graph, quantized: Graph) -> list[Counterpart]:
         if name and tensor not in quantized.constants:
             earlier = found[tensor].read_as if tensor in found else ()
             rounding = found[tensor].rounding if tensor in found else rounding
-            found[tensor] = Counterpart(
-                *_layer(tensor, producers), tensor, name, factors, rounding, earlier + read_as
-            )
+            layer = _layer(tensor, producers)
+            if layer[0] not in users_nodes and name in makers:  # A node that the quantizer made up.
+                layer = makers[name].name, makers[name].op_type
+            found[tensor] = Counterpart(*layer, tensor, name, factors, rounding, earlier + read_as)
 
     for node in quantized.nodes:
         if node.kind == "QuantizeLinear" and (rounding := _rounding(node, quantized)):

@@ -20,8 +20,11 @@ from quantkit.graph.tensors import TensorType
 from quantkit.report.counterparts import Counterpart, counterparts
 from quantkit.report.scores import Noise
 
-_BINS = 60
-_MARGIN_BINS = 15
+_STEPS_PER_BIN = 4
+_BINS = 256 // _STEPS_PER_BIN
+_MARGIN_BINS = 12
+
+_VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 @dataclass(frozen=True)
@@ -57,11 +60,10 @@ class _Tally:
         for noise, value in ((self.own, alone), (self.accumulated, in_model)):
             noise.add(original, self.point.to_float_model(rounding(value) if rounding else value))
         if rounding:
-            values, (low, high) = self.point.to_int8_model(original), rounding.range
-            slack = rounding.scale / 2
-            self.clipped += int(np.count_nonzero((values < low - slack) | (values > high + slack)))
+            steps = np.rint((self.point.to_int8_model(original) - rounding.range[0]) / rounding.scale)
+            self.clipped += int(np.count_nonzero((steps < 0) | (steps > 255)))
             # Values beyond the margins gather in the outermost bins.
-            places = np.nan_to_num((values - low) * (_BINS / (high - low)) + _MARGIN_BINS)
+            places = np.nan_to_num(steps / _STEPS_PER_BIN + _MARGIN_BINS)
             bins = np.clip(places, 0, len(self.histogram) - 1).astype(np.intp)
             self.histogram += np.bincount(bins.ravel(), minlength=len(self.histogram))
 
@@ -84,7 +86,8 @@ class LayerProbe:
         for graph in (original, quantized):
             infer_types(graph)
         points = counterparts(original, quantized)
-        self._tallies = [_Tally(point) for point in points]
+        # A view would only be blamed again for the rounding of the layer before it.
+        self._tallies = [_Tally(point) for point in points if point.op not in _VIEWS or not point.rounding]
         self._float = _Reader(original, [point.original for point in points])
         self._in_model = _Reader(quantized, [point.tensor for point in points])
         # Every layer at once, each on the float model's tensors in place of its predecessors' results.
