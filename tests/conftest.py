@@ -1,13 +1,18 @@
 import os
+import subprocess
+import sys
+import textwrap
 from importlib import import_module
 
 import pytest
 
 import quantkit as qk
 
+BUILT_IN = list(qk.capabilities().tables.backends)
+
 
 def pytest_addoption(parser):
-    parser.addoption("--backend", choices=list(qk.capabilities().tables.backends), help="test only this backend")
+    parser.addoption("--backend", choices=BUILT_IN, help="test only this backend")
 
 
 def pytest_configure(config):
@@ -26,15 +31,37 @@ def _backend_of(item):
         return marker.args[0]
     if item.path.parent.parent.name == "backends":
         return item.path.parent.name
-    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return params.get("backend", params.get("cpu_backend"))
+
+
+@pytest.fixture(autouse=True)
+def _default_fallback(monkeypatch):
+    monkeypatch.delenv("QUANTKIT_FALLBACK", raising=False)
+
+
+@pytest.fixture(scope="session")
+def missing():
+    """Skips the test, or fails it if QUANTKIT_TEST_REQUIRE lists what is missing."""
+
+    def report(name, reason):
+        required = name in os.environ.get("QUANTKIT_TEST_REQUIRE", "").split(",")
+        (pytest.fail if required else pytest.skip)(reason)
+
+    return report
+
+
+@pytest.fixture(scope="session")
+def torch(missing):
+    try:
+        return import_module("torch")
+    except ImportError:
+        missing("torch", "needs torch")
 
 
 @pytest.fixture
-def load_backend(monkeypatch):
-    """Loads a backend or skips the test. Without a GPU, `cuda` is the emulator for the test's duration.
-
-    QUANTKIT_TEST_REQUIRE lists the backends whose absence is a failure.
-    """
+def load_backend(monkeypatch, missing):
+    """Loads a backend or skips the test. Without a GPU, `cuda` is the emulator for the test's duration."""
     matrix = qk.capabilities()
 
     def load(name):
@@ -48,14 +75,31 @@ def load_backend(monkeypatch):
                 monkeypatch.setitem(matrix.loaded, name, emulated)
                 return emulated
         except qk.BackendUnavailableError as error:
-            if name in os.environ.get("QUANTKIT_TEST_REQUIRE", "").split(","):
-                raise
-            pytest.skip(error.message)
+            missing(name, error.message)
 
     return load
 
 
-@pytest.fixture(params=qk.capabilities().tables.backends)
+@pytest.fixture(params=BUILT_IN)
 def backend(request, load_backend):
     """The name of each built-in backend in turn."""
     return load_backend(request.param).name
+
+
+@pytest.fixture(params=[name for name in BUILT_IN if qk.capabilities().tables.backends[name].device == "cpu"])
+def cpu_backend(request, load_backend):
+    return load_backend(request.param).name
+
+
+@pytest.fixture
+def python(pytestconfig):
+    """Runs Python source in a process of its own, and returns what it prints."""
+
+    def run(source, *arguments, **variables):
+        command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
+        options = {"cwd": pytestconfig.rootpath, "env": os.environ | variables, "timeout": 300}
+        done = subprocess.run(command, capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout.strip()
+
+    return run

@@ -1,0 +1,53 @@
+# Every target first sets up .venv and builds the kernels. That takes Python 3.11+ and a C++ compiler.
+
+PYTHON ?= python3
+CUDA ?= cuda13
+PYTEST_ARGS ?=
+
+BIN := .venv/bin
+NATIVE := CMakeLists.txt $(shell find backends/native/src -type f)
+COMPILED := $(shell find backends tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: help install demo test lint format docs gpu-check clean
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /make \1|/p' Makefile | awk -F'|' '{printf "%-16s%s\n", $$1, $$2}'
+
+install: .venv/installed ## Set up .venv, with quantkit editable in it
+
+demo: install ## Quantize the embedded CNN and run it on every backend here
+	$(BIN)/quantkit demo
+
+test: install ## Run the tests; PYTEST_ARGS="-rs --backend native" passes options on
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(PYTEST_ARGS)
+
+lint: install ## Check style and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(COMPILED)
+
+format: install ## Format Python, C++ and CUDA
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(COMPILED)
+
+docs: install ## Regenerate docs/support.md from the capability matrix
+	$(BIN)/quantkit capability-report --format markdown > .venv/support.md
+	mv .venv/support.md docs/support.md
+
+gpu-check: install ## Prove the CUDA backend on a real GPU; CUDA=cuda12 suits older drivers
+	$(BIN)/python -m pip install --editable ".[$(CUDA),torch]"
+	$(BIN)/python benchmarks/gpu_check.py
+
+clean: ## Remove .venv and everything built
+	rm -rf .venv build dist
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  { echo "quantkit needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml $(NATIVE) | $(BIN)/pip
+	$(BIN)/python -m pip install --editable ".[onednn,dev]"
+	touch $@
