@@ -15,7 +15,8 @@ from quantkit.backends.interface import Call, Segment, blame, describe
 from quantkit.backends.native import _core
 from quantkit.backends.native.batching import slice_size
 from quantkit.backends.native.builder import Builder
-from quantkit.backends.native.lowering import FAMILIES, Lowered, Site
+from quantkit.backends.native.lowering import FAMILIES
+from quantkit.backends.native.lowering.site import Lowered, Site
 from quantkit.backends.native.tensor import Order, Storage, Tensor, channels_last
 from quantkit.backends.views import Reshape, Transpose
 from quantkit.errors import DataError

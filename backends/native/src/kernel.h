@@ -45,6 +45,11 @@ class Kernel {
 
 using KernelFactory = std::unique_ptr<Kernel>(const Microkernels&, const Attributes&, WeightStore&);
 
+// A constant of this type beside a kernel makes it known to `make_kernel`.
+struct Registration {
+  Registration(const char* name, KernelFactory* factory);
+};
+
 std::unique_ptr<Kernel> make_kernel(const std::string& name, const std::string& isa, const Attributes&,
                                     WeightStore&);
 

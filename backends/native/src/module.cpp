@@ -8,6 +8,7 @@
 #include <list>
 
 #include "isa/detect.h"
+#include "micro/dot_kernels.h"
 #include "plan.h"
 
 namespace nb = nanobind;

@@ -10,7 +10,13 @@
 
 namespace quantkit {
 
-extern const Microkernels kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kNeonDot;
+// clang-format off
+namespace portable { extern const Microkernels kMicrokernels; }
+namespace avx2 { extern const Microkernels kMicrokernels; }
+namespace avx_vnni { extern const Microkernels kMicrokernels; }
+namespace avx512_vnni { extern const Microkernels kMicrokernels; }
+namespace neon_dot { extern const Microkernels kMicrokernels; }
+// clang-format on
 
 namespace {
 
@@ -20,7 +26,7 @@ struct Isa {
 };
 
 std::vector<Isa> detect() {
-  std::vector<Isa> found{{"portable", &kPortable}};
+  std::vector<Isa> found{{"portable", &portable::kMicrokernels}};
 #if defined(__x86_64__)
   // These also ask whether the operating system saves the wide registers.
   __builtin_cpu_init();
@@ -34,13 +40,13 @@ std::vector<Isa> detect() {
   unsigned eax, ebx, ecx, edx;
   const bool avx_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
 #endif
-  if (avx2) found.push_back({"avx2", &kAvx2});
-  if (avx2 && avx_vnni) found.push_back({"avx_vnni", &kAvxVnni});
-  if (avx2 && avx512_vnni) found.push_back({"avx512_vnni", &kAvx512Vnni});
+  if (avx2) found.push_back({"avx2", &avx2::kMicrokernels});
+  if (avx2 && avx_vnni) found.push_back({"avx_vnni", &avx_vnni::kMicrokernels});
+  if (avx2 && avx512_vnni) found.push_back({"avx512_vnni", &avx512_vnni::kMicrokernels});
 #elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back({"neon_dot", &kNeonDot});
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back({"neon_dot", &neon_dot::kMicrokernels});
 #elif defined(__aarch64__) && defined(__APPLE__)
-  found.push_back({"neon_dot", &kNeonDot});  // Every Arm Mac has it.
+  found.push_back({"neon_dot", &neon_dot::kMicrokernels});  // Every Arm Mac has it.
 #endif
   return found;
 }

@@ -1,7 +1,7 @@
 // Loads and stores that stop short of a whole register, for instruction sets without byte masks.
 #pragma once
 
-#include "micro/accumulators.h"
+#include "micro/vectors.h"
 
 namespace quantkit {
 

@@ -1,8 +1,6 @@
 // The innermost loops, as one table for each instruction set. Everything else is compiled only once.
 //
-// The files of isa/ are built with wider instructions than the CPU may have. So they, and the headers of
-// micro/, hold only plain structs and templates on the Isa, which the linker cannot mistake for portable
-// code.
+// Only plain structs belong here: isa/dots.cpp says why.
 #pragma once
 
 #include <cstdint>
@@ -11,101 +9,7 @@ namespace quantkit {
 
 using Index = std::int64_t;
 
-// The bytes that one lane of a dot product multiplies and sums.
-constexpr int kQuad = 4;
-
-// The largest tile of accumulators on any instruction set, in pixels and in vectors of channels.
-constexpr int kMaxRows = 6;
-constexpr int kMaxVectors = 4;
-
-// The way from accumulators to stored values: docs/numerics.md gives the rule.
-struct Epilogue {
-  float residual_multiplier;
-  std::int32_t residual_zero_point;
-  std::int32_t zero_point;
-  float low, high;  // Before the zero point is added.
-  bool clips;       // False where saturating to a byte does the same as `low` and `high`.
-  bool real_output;
-};
-
-// The constants of a few vectors of output channels, in the order in which they are read.
-struct Panel {
-  const std::int32_t* bias;
-  const float* multipliers;
-  const std::int8_t* weights;  // [quad][channel][4]
-  // What the dot product could not take exactly in one pass: more weights for some of the quads.
-  const std::int8_t* extra_weights;
-  const std::int32_t* extra_quads;
-  const std::int32_t* extras_before_tap;  // Null if there are none.
-  int channels;
-};
-
-// Where a panel's results go: its first channel at pixel 0.
-struct Destination {
-  std::uint8_t* output;
-  const std::uint8_t* residual;  // Null if there is none. It may be the output itself.
-  Index channels_per_pixel;
-};
-
-// Taps of a window that follow each other in the input and in the weights alike.
-struct Span {
-  std::int32_t first_tap, end_tap;
-  std::int32_t pixel_offset;  // From the window's corner.
-  std::uint32_t padded_rows;  // A bit for each row of the tile that finds padding here.
-};
-
-// Output pixels that are computed together.
-struct Tile {
-  std::int32_t rows;
-  std::int32_t first_span, end_span;
-  std::int32_t corners[kMaxRows];  // The input pixel at the corner of each window, even if it is outside.
-  std::int32_t pixels[kMaxRows];
-};
-
-struct ConvTask {
-  Panel panel;
-  Destination destination;
-  Epilogue epilogue;
-  const std::uint8_t* input;
-  Index first_pixel;  // The one that `input` points at.
-  Index bytes_per_pixel;
-  Index quads_per_tap;
-  const Span* spans;
-  const std::uint8_t* padding;  // Zero points, enough for any span.
-  std::uintptr_t prefetch;      // Moves on by `prefetch_step` bytes for each quad.
-  Index prefetch_step;
-};
-
-// Part of one output row of a depthwise conv.
-struct DepthwiseTask {
-  Panel panel;
-  Destination destination;
-  Epilogue epilogue;
-  const std::uint8_t* const* sources;  // For each quad of the panel, what the first pixel multiplies it by.
-  Index quads, extras;
-  Index source_step;  // From one output pixel to the next.
-};
-
-struct DotKernels {
-  int lanes, rows, vectors;
-  bool pairs_saturate;  // Two neighbouring products are summed in 16 bits.
-  int input_offset;     // What the dot product subtracts from each input byte.
-
-  // Both are indexed by [rows - 1][vectors - 1].
-  void (*conv[kMaxRows][kMaxVectors])(ConvTask&, const Tile&);
-  void (*depthwise[kMaxRows][kMaxVectors])(const DepthwiseTask&, Index first_pixel, Index tiles);
-
-  // Makes a quad of each channel of four rows, for `pixels` pixels. Indexed by [vectors - 1].
-  void (*interleave[kMaxVectors])(const std::uint8_t* const* rows, Index bytes_per_pixel, int channels,
-                                  Index pixels, std::uint8_t* quads);
-
-  // Does nothing but dot products, and returns how many multiplications: the benchmark's measure of peak.
-  Index (*spin)(Index rounds);
-
-  // Copies `count` runs of `size` bytes.
-  void (*copy_runs)(const std::uint8_t* from, Index from_step, std::uint8_t* to, Index to_step, Index size,
-                    Index count);
-};
+struct DotKernels;
 
 // The constants of the elementwise and pooling kernels; each reads those that it needs.
 struct Scalars {
@@ -127,7 +31,7 @@ using MapRow = void(const Scalars&, const void* const* inputs, void* output, Ind
 using PoolPixel = void(const Scalars&, const Patch&, void* output);
 
 struct Microkernels {
-  DotKernels dot;
+  const DotKernels& dot;
   MapRow *add, *add_to_real, *requantize, *quantize, *dequantize, *compare, *copy_bytes, *copy_words;
   PoolPixel *max_pool, *avg_pool, *avg_pool_to_real;
   bool (*all_finite)(const float* values, Index count);

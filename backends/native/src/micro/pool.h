@@ -1,8 +1,8 @@
 // Pooling of one output pixel, in blocks of channels that fit registers.
 #pragma once
 
-#include "micro/accumulators.h"
 #include "micro/elementwise.h"
+#include "micro/vectors.h"
 
 namespace quantkit {
 

@@ -166,8 +166,6 @@ std::unique_ptr<Kernel> map(const Microkernels& micro, MapRow* row, std::vector<
   return std::make_unique<Map>(micro, row, std::move(item_sizes), scalars);
 }
 
-}  // namespace
-
 std::unique_ptr<Kernel> make_add(const Microkernels& micro, const Attributes& attributes, WeightStore&) {
   Scalars scalars = read_rescaling(attributes);
   scalars.y_zero_point = attributes.real("y_zero_point");
@@ -199,4 +197,9 @@ std::unique_ptr<Kernel> make_copy(const Microkernels& micro, const Attributes& a
   return map(micro, micro.copy_bytes, {1, 1}, with_bits({}, attributes.integer("flip", 0, 255)));
 }
 
+const Registration kRegistrations[] = {{"add", make_add},           {"requantize", make_requantize},
+                                       {"quantize", make_quantize}, {"dequantize", make_dequantize},
+                                       {"compare", make_compare},   {"copy", make_copy}};
+
+}  // namespace
 }  // namespace quantkit

@@ -1,6 +1,6 @@
 // Max and average pooling.
 #include "ops/scalars.h"
-#include "ops/window.h"
+#include "window.h"
 
 namespace quantkit {
 namespace {
@@ -94,8 +94,6 @@ std::unique_ptr<Step> Pool::bind(const Operands& operands, const Attributes& att
   return std::make_unique<PoolStep>(*this, window, channels, attributes);
 }
 
-}  // namespace
-
 std::unique_ptr<Kernel> make_max_pool(const Microkernels& micro, const Attributes&, WeightStore&) {
   return std::make_unique<Pool>(micro.max_pool, Scalars{}, 1);
 }
@@ -106,4 +104,7 @@ std::unique_ptr<Kernel> make_avg_pool(const Microkernels& micro, const Attribute
   return std::make_unique<Pool>(micro.avg_pool, scalars, 1);
 }
 
+const Registration kRegistrations[] = {{"max_pool", make_max_pool}, {"avg_pool", make_avg_pool}};
+
+}  // namespace
 }  // namespace quantkit

@@ -4,7 +4,8 @@
 // beyond that edge: a sixth of the work of a 3x3 layer on 7x7 pixels.
 #pragma once
 
-#include "ops/window.h"
+#include "micro/dot_kernels.h"
+#include "window.h"
 
 namespace quantkit {
 

@@ -1,4 +1,4 @@
-#include "ops/tiling.h"
+#include "layers/tiling.h"
 
 #include <map>
 

@@ -1,4 +1,4 @@
-#include "ops/layer.h"
+#include "layers/layer.h"
 
 #include <cstring>
 #include <numeric>

@@ -1,13 +1,14 @@
 // Arm's dot product extension: Neoverse, Apple silicon, and Cortex-A55 and later.
+#pragma once
+
 #include <arm_neon.h>
 
 #include "isa/partial.h"
-#include "micro/table.h"
+#include "micro/vectors.h"
 
-namespace quantkit {
-namespace {
+namespace quantkit::neon_dot {
 
-struct NeonDot {
+struct Isa {
   using Ints = std::int32_t __attribute__((vector_size(16)));
   using Floats = float __attribute__((vector_size(16)));
   static constexpr int kLanes = 4, kRows = 6, kVectors = 4;
@@ -23,7 +24,7 @@ struct NeonDot {
   QK_INLINE static Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
   QK_INLINE static Ints widen(const std::uint8_t* bytes, int count) {
-    const uint8x8_t loaded = vcreate_u8(load_first<NeonDot, std::uint32_t, kLanes>(bytes, count));
+    const uint8x8_t loaded = vcreate_u8(load_first<Isa, std::uint32_t, kLanes>(bytes, count));
     return Ints(vmovl_u16(vget_low_u16(vmovl_u8(loaded))));
   }
 
@@ -33,14 +34,12 @@ struct NeonDot {
     const auto words = [&](int v) {
       return vqaddq_s16(vqmovn_high_s32(vqmovn_s32(rounded(v)), rounded(v + 1)), vdupq_n_s16(zero_point));
     };
-    store_first<NeonDot, N * kLanes>(vqmovun_high_s16(vqmovun_s16(words(0)), words(2)), bytes, count);
+    store_first<Isa, N * kLanes>(vqmovun_high_s16(vqmovun_s16(words(0)), words(2)), bytes, count);
   }
 
   template <int N>
   QK_INLINE static void interleave(const std::uint8_t* const (&rows)[kQuad], int count, Ints (&quads)[N]) {
-    const auto row = [&](int index) {
-      return load_first<NeonDot, uint8x16_t, N * kLanes>(rows[index], count);
-    };
+    const auto row = [&](int index) { return load_first<Isa, uint8x16_t, N * kLanes>(rows[index], count); };
     const uint8x16x2_t ab = vzipq_u8(row(0), row(1)), cd = vzipq_u8(row(2), row(3));
     QK_UNROLL for (int v = 0; v < N; ++v) {
       quads[v] = Ints(vzipq_u16(uint16x8_t(ab.val[v / 2]), uint16x8_t(cd.val[v / 2])).val[v % 2]);
@@ -48,8 +47,4 @@ struct NeonDot {
   }
 };
 
-}  // namespace
-
-extern constexpr Microkernels kNeonDot = microkernels<NeonDot>();
-
-}  // namespace quantkit
+}  // namespace quantkit::neon_dot

@@ -1,6 +1,8 @@
 // The 256-bit dot product of CPUs without AVX-512: Alder Lake and later.
+#pragma once
+
 #include "isa/ymm.h"
-#include "micro/table.h"
+#include "micro/vectors.h"
 
 // The tests can ask for AVX-512's encoding of the same instruction, to run this file on more CPUs.
 #ifdef QUANTKIT_AVX_VNNI_AS_EVEX
@@ -9,10 +11,9 @@
 #define QK_ENCODING "%{vex%} "
 #endif
 
-namespace quantkit {
-namespace {
+namespace quantkit::avx_vnni {
 
-struct AvxVnni : Ymm<AvxVnni> {
+struct Isa : Ymm<Isa> {
   static constexpr bool kPairsSaturate = false;
 
   QK_INLINE static void dot(Ints& sums, Ints input, Ints weights) {
@@ -22,8 +23,4 @@ struct AvxVnni : Ymm<AvxVnni> {
   }
 };
 
-}  // namespace
-
-extern constexpr Microkernels kAvxVnni = microkernels<AvxVnni>();
-
-}  // namespace quantkit
+}  // namespace quantkit::avx_vnni

@@ -1,8 +1,8 @@
 // Dense and grouped conv, and fc, which is a conv of one tap.
 #include <cstring>
 
-#include "ops/layer.h"
-#include "ops/tiling.h"
+#include "layers/layer.h"
+#include "layers/tiling.h"
 
 namespace quantkit {
 namespace {
@@ -176,11 +176,12 @@ std::unique_ptr<Step> Conv::bind(const Operands& operands, const Attributes& att
   return std::make_unique<ConvStep>(*this, layer.place(operands, attributes), threads);
 }
 
-}  // namespace
-
 std::unique_ptr<Kernel> make_conv(const Microkernels& micro, const Attributes& attributes,
                                   WeightStore& store) {
   return std::make_unique<Conv>(micro.dot, attributes, store);
 }
 
+const Registration kRegistration("conv", make_conv);
+
+}  // namespace
 }  // namespace quantkit

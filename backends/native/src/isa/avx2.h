@@ -1,11 +1,12 @@
 // AVX2 with FMA: Haswell, Zen and later.
+#pragma once
+
 #include "isa/ymm.h"
-#include "micro/table.h"
+#include "micro/vectors.h"
 
-namespace quantkit {
-namespace {
+namespace quantkit::avx2 {
 
-struct Avx2 : Ymm<Avx2> {
+struct Isa : Ymm<Isa> {
   static constexpr bool kPairsSaturate = true;  // So packing splits any pair of weights that could.
 
   // One statement, or the compiler starts all the multiplications first and spills the accumulators.
@@ -21,8 +22,4 @@ struct Avx2 : Ymm<Avx2> {
   }
 };
 
-}  // namespace
-
-extern constexpr Microkernels kAvx2 = microkernels<Avx2>();
-
-}  // namespace quantkit
+}  // namespace quantkit::avx2

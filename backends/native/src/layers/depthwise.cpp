@@ -4,7 +4,7 @@
 // neighbouring output rows read the same bands, each with weights that are zero for the rows it does not see.
 #include <cstring>
 
-#include "ops/layer.h"
+#include "layers/layer.h"
 
 namespace quantkit {
 namespace {
@@ -182,11 +182,12 @@ std::unique_ptr<Step> Depthwise::bind(const Operands& operands, const Attributes
   return std::make_unique<DepthwiseStep>(*this, layer.place(operands, attributes), threads);
 }
 
-}  // namespace
-
 std::unique_ptr<Kernel> make_depthwise(const Microkernels& micro, const Attributes& attributes,
                                        WeightStore& store) {
   return std::make_unique<Depthwise>(micro.dot, attributes, store);
 }
 
+const Registration kRegistration("depthwise", make_depthwise);
+
+}  // namespace
 }  // namespace quantkit

@@ -1,16 +1,17 @@
 // AVX-512 with VNNI: Cascade Lake, Zen 4 and later. A tile is 24 of the 32 registers.
+#pragma once
+
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wuninitialized"  // GCC 12 warns about its own intrinsics.
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #endif
 #include <immintrin.h>
 
-#include "micro/table.h"
+#include "micro/vectors.h"
 
-namespace quantkit {
-namespace {
+namespace quantkit::avx512_vnni {
 
-struct Avx512Vnni {
+struct Isa {
   using Ints = std::int32_t __attribute__((vector_size(64)));
   using Floats = float __attribute__((vector_size(64)));
   static constexpr int kLanes = 16, kRows = 6, kVectors = 4;
@@ -30,8 +31,7 @@ struct Avx512Vnni {
 
   QK_INLINE static Ints widen(const std::uint8_t* bytes, int count) {
     const bool whole = __builtin_constant_p(count) && count == kLanes;
-    const __m128i loaded =
-        whole ? load<Avx512Vnni, __m128i>(bytes) : _mm_maskz_loadu_epi8(first(count), bytes);
+    const __m128i loaded = whole ? load<Isa, __m128i>(bytes) : _mm_maskz_loadu_epi8(first(count), bytes);
     return Ints(_mm512_cvtepu8_epi32(loaded));
   }
 
@@ -68,8 +68,4 @@ struct Avx512Vnni {
   }
 };
 
-}  // namespace
-
-extern constexpr Microkernels kAvx512Vnni = microkernels<Avx512Vnni>();
-
-}  // namespace quantkit
+}  // namespace quantkit::avx512_vnni

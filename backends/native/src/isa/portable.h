@@ -1,10 +1,11 @@
 // Any CPU, through the compiler's generic vectors.
-#include "micro/table.h"
+#pragma once
 
-namespace quantkit {
-namespace {
+#include "micro/vectors.h"
 
-struct Portable {
+namespace quantkit::portable {
+
+struct Isa {
   using Ints = std::int32_t __attribute__((vector_size(16)));
   using Floats = float __attribute__((vector_size(16)));
   static constexpr int kLanes = 4, kRows = 3, kVectors = 2;
@@ -36,8 +37,11 @@ struct Portable {
     const float zero = static_cast<float>(zero_point);
     std::uint8_t rounded[N * kLanes];
     for (int i = 0; i < N * kLanes; ++i) {
-      rounded[i] = Elementwise<Portable>::stored<std::uint8_t>(values[i / kLanes][i % kLanes], -zero,
-                                                               255 - zero, zero);
+      float value = values[i / kLanes][i % kLanes];
+      value = value > -zero ? value : -zero;
+      value = value < 255 - zero ? value : 255 - zero;
+      constexpr float kRounder = 0x1.8p23f;  // Floats this large are whole, and their low bits count units.
+      rounded[i] = static_cast<std::uint8_t>(__builtin_bit_cast(std::uint32_t, value + kRounder + zero));
     }
     std::memcpy(bytes, rounded, count);
   }
@@ -61,8 +65,4 @@ struct Portable {
   }
 };
 
-}  // namespace
-
-extern constexpr Microkernels kPortable = microkernels<Portable>();
-
-}  // namespace quantkit
+}  // namespace quantkit::portable

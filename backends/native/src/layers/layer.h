@@ -1,7 +1,8 @@
 // What dense and depthwise convs share: their constants, and how weights are packed into panels.
 #pragma once
 
-#include "ops/window.h"
+#include "micro/dot_kernels.h"
+#include "window.h"
 
 namespace quantkit {
 

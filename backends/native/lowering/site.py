@@ -1,0 +1,89 @@
+"""What every lowering shares: the place of a call in a plan, and encodings and windows as attributes.
+
+The kernels know only uint8. Inside a plan an int8 tensor is stored plus 128, and so is its zero point.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from quantkit.backends import operators as ops
+from quantkit.backends.encoding import NO_CLIP, Clip, Encoding
+from quantkit.backends.native import _core
+from quantkit.backends.native.builder import Attributes, Builder
+from quantkit.backends.native.tensor import Order, Tensor, channels_last
+from quantkit.backends.window import Axis
+
+Prepare = Callable[[str, Attributes], _core.Kernel]
+"""Makes the named compiled kernel, for the instruction set of the call's row."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call in one plan. `layout` is what the consumers of its output would like, if they care."""
+
+    builder: Builder
+    inputs: Sequence[Tensor]
+    shape: ops.Shape
+    item_size: int
+    layout: Order | None
+
+    def output(self, order: Order) -> Tensor:
+        return Tensor.dense(self.shape, self.item_size, order)
+
+    def output_like_input(self) -> Tensor:
+        """For a kernel that writes any layout, and so can save its consumer a copy."""
+        largest = max(self.inputs, key=lambda x: math.prod(x.shape))
+        return self.output(self.layout or largest.broadcast(self.shape).order)
+
+
+Lowered = Callable[[Site], Tensor]
+"""Emits the steps of one call. It holds no reference to unpacked weights."""
+
+
+def stored_offset(encoding: Encoding) -> int:
+    return 128 if encoding.dtype == "int8" else 0
+
+
+def stored_zero_point(encoding: Encoding) -> int:
+    return int(encoding.zero_point) + stored_offset(encoding)
+
+
+def reading(name: str, encoding: Encoding, out: Encoding) -> Attributes:
+    return {
+        f"{name}_zero_point": stored_zero_point(encoding),
+        f"{name}_multiplier": encoding.multiplier_to(out),
+    }
+
+
+def storing(out: Encoding, clip: Clip = NO_CLIP) -> Attributes:
+    low, high = (bound - int(out.zero_point) for bound in out.bounds(clip))
+    return {"zero_point": stored_zero_point(out), "low": low, "high": high, "real_output": out.is_float}
+
+
+def rescaling(op: ops.Rescaling) -> Attributes:
+    return reading("x", op.x, op.out) | storing(op.out, op.clip)
+
+
+UNIT_AXIS = Axis(size=1, kernel=1, stride=1, dilation=1, before=0, after=0, out=1)
+
+
+def geometry(axes: Sequence[Axis]) -> Attributes:
+    """The kernels are 2-D, so a 1-D window is one row high."""
+    y, x = (UNIT_AXIS,) * (2 - len(axes)) + tuple(axes)
+    return {
+        f"{field}_{name}": value
+        for name, axis in (("y", y), ("x", x))
+        for field, value in axis._asdict().items()
+    }
+
+
+def pixels(builder: Builder, x: Tensor) -> Tensor:
+    """An (N, C, W) or (N, C, H, W) tensor as a dense (N, H, W, C) one."""
+    order = channels_last(len(x.shape))
+    x = builder.dense(x, order).transposed(order)
+    if len(order) == 4:
+        return x
+    return x._replace(shape=(x.shape[0], 1, *x.shape[1:]), strides=(x.strides[0], 0, *x.strides[1:]))

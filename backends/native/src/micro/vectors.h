@@ -1,0 +1,31 @@
+// What microkernels may ask of an instruction set.
+//
+// An Isa supplies the vector types Ints and Floats of kLanes lanes, the largest tile kRows by kVectors, and:
+//   input(quads)               prepares input bytes for `dot`
+//   dot(sums, input, weights)  adds the four products of each lane
+//   fma(a, b, c)               a * b + c, rounded once
+//   widen(bytes, count)        one byte to each lane, reading only `count`
+//   narrow(values, zero_point, bytes, count)   rounds half to even, adds, saturates, and writes `count`
+//   interleave(rows, count, quads)             byte i of four rows to lane i, reading only `count`
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+// Accumulators stay in registers only if every loop over them is unrolled and every call is inlined.
+#define QK_INLINE [[gnu::always_inline]] inline
+#define QK_UNROLL _Pragma("GCC unroll 16")
+
+namespace quantkit {
+
+// The bytes that one lane of a dot product multiplies and sums.
+constexpr int kQuad = 4;
+
+template <class Isa, class Vector = typename Isa::Ints>
+QK_INLINE Vector load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+}  // namespace quantkit

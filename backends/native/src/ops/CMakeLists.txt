@@ -1,0 +1,1 @@
+target_sources(quantkit_kernels PRIVATE elementwise.cpp pool.cpp)
