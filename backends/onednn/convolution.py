@@ -32,7 +32,7 @@ class Convolution:
     def __init__(self, op: Conv) -> None:
         self._op = op
         self._channels = Channels(op.groups, op.weights.shape[1], op.out_channels // op.groups)
-        self._wide = self._channels.widened(op.weights)
+        self._wide = self._channels.widened(op.weights, sums=op.residual is not None)
         terms = exact_terms(op)
         self._weights = [Weights(part, self._channels, self._wide) for part in terms.weights]
         self._bias = self._per_channel(terms.fine).recast((self._wide.groups * self._wide.outputs,))

@@ -26,12 +26,13 @@ class Channels(NamedTuple):
     outputs: int
     copies: int = 1
 
-    def widened(self, weights: NDArray[np.int8]) -> Channels:
+    def widened(self, weights: NDArray[np.int8], *, sums: bool) -> Channels:
         """What to run in place of these channels. The added ones have zero weights."""
         groups, inputs, outputs, _ = self
         if groups > 1 and inputs == outputs == 1 and weights.ndim < 5:
-            # On AVX2, the depthwise kernel's last partial vector is wrong under a binary post-op.
-            return Channels(_round_up(groups, 8), 1, 1)
+            # On AVX2, the depthwise kernel's last partial vector is wrong under a binary post-op. On
+            # AVX-VNNI, its sum post-op overwrites an accumulator unless it takes four vectors at a time.
+            return Channels(_round_up(groups, 32 if sums else 8), 1, 1)
         if groups > 1:
             # Other widths have only reference code.
             inputs, outputs = _round_up(inputs, 4), _round_up(outputs, 4)
