@@ -5,29 +5,48 @@ dtypes: [uint8, int8]
 
 # The facts of each op that a kernel's conditions can test, with their possible values.
 ops:
-  conv:
+  conv: &windowed
     <<: &weighted
-      output: &any_output [uint8, int8, float32]
+      output: [uint8, int8, float32, int32]
       weights: [int8, uint8]
       weight_zero_point: &flag [false, true]
-      residual: [none, uint8, int8]
+      residual: [none, uint8, int8, float32]
+      gate: [none, hard_swish, gelu, gelu_tanh]
       accumulator_bound: number
     spatial_dims: number
     grouping: [dense, depthwise, grouped]
+  conv_transpose: *windowed
   fc: *weighted
+  matmul: {output: &any_output [uint8, int8, float32]}
   max_pool: &pooling {spatial_dims: number, dilated: *flag, whole: *flag}
   avg_pool: {<<: *pooling, output: *any_output}
   add: {output: *any_output}
+  mul: {output: *any_output}
+  lookup: {output: *any_output}
+  resize: {output: *any_output, spatial_dims: number, mode: [nearest, linear]}
   concat: {output: [uint8, int8]}
+  pad: {mode: [constant, edge, reflect, wrap]}
+  slice: {}
+  gather: {}
   quantize: {per_axis: *flag}
   dequantize: {per_axis: *flag}
   requantize: {output: [uint8, int8]}
   compare: {per_axis: *flag}
-  conv_transpose: {}
-  matmul: {}
-  mul: {}
-  lookup: {}
-  resize: {}
+  softmax: {output: *any_output}
+  layer_norm: {}
+  gate: {output: *any_output}
+  arithmetic: {function: [add, subtract, multiply, divide, minimum, maximum, absolute, rint, sqrt]}
+  reduce: {}
+
+# The ops that have cells for other types than `dtypes`.
+op_dtypes:
+  matmul: &all [uint8, int8, float32]
+  slice: *all
+  softmax: &real [float32]
+  layer_norm: *real
+  gate: *real
+  arithmetic: *real
+  reduce: *real
 
 backends:
   reference: {device: cpu, summary: plain NumPy; the oracle for the others}
@@ -56,6 +75,19 @@ kernels:
   - {id: reference.dequantize, op: dequantize, dtypes: *both}
   - {id: reference.requantize, op: requantize, dtypes: *both}
   - {id: reference.compare, op: compare, dtypes: *both}
+  - {id: reference.conv_transpose, op: conv_transpose, dtypes: *both, where: {accumulator_bound: *fits_int32}}
+  - {id: reference.matmul, op: matmul, dtypes: *all, tolerance: 1.0e-6}
+  - {id: reference.mul, op: mul, dtypes: *both}
+  - {id: reference.lookup, op: lookup, dtypes: *both}
+  - {id: reference.resize, op: resize, dtypes: *both}
+  - {id: reference.pad, op: pad, dtypes: *both}
+  - {id: reference.slice, op: slice, dtypes: *all}
+  - {id: reference.gather, op: gather, dtypes: *both}
+  - {id: reference.softmax, op: softmax, dtypes: *real, tolerance: 1.0e-6}
+  - {id: reference.layer_norm, op: layer_norm, dtypes: *real, tolerance: 2.0e-6}
+  - {id: reference.gate, op: gate, dtypes: *real, tolerance: 1.0e-4}
+  - {id: reference.arithmetic, op: arithmetic, dtypes: *real, tolerance: 6.0e-8}
+  - {id: reference.reduce, op: reduce, dtypes: *real}
 
   - id: native.depthwise.avx512_vnni
     op: conv
@@ -115,6 +147,45 @@ kernels:
   - {id: native.compare.avx512_vnni, op: compare, dtypes: *both, requires: [avx512_vnni]}
   - {id: native.compare.avx2, op: compare, dtypes: *both, requires: [avx2]}
   - {id: native.compare.portable, op: compare, dtypes: *both}
+  - {id: native.conv_transpose.avx512_vnni, op: conv_transpose, dtypes: *both, requires: [avx512_vnni], where: *native_conv}
+  - {id: native.conv_transpose.avx_vnni, op: conv_transpose, dtypes: *both, requires: [avx_vnni], where: *native_conv}
+  - {id: native.conv_transpose.avx2, op: conv_transpose, dtypes: *both, requires: [avx2], where: *native_conv}
+  - {id: native.conv_transpose.neon_dot, op: conv_transpose, dtypes: *both, requires: [neon_dot], where: *native_conv}
+  - {id: native.conv_transpose.portable, op: conv_transpose, dtypes: *both, where: *native_conv}
+  - {id: native.matmul.avx512_vnni, op: matmul, dtypes: *all, requires: [avx512_vnni], tolerance: 1.0e-6}
+  - {id: native.matmul.avx_vnni, op: matmul, dtypes: *all, requires: [avx_vnni], tolerance: 1.0e-6}
+  - {id: native.matmul.avx2, op: matmul, dtypes: *all, requires: [avx2], tolerance: 1.0e-6}
+  - {id: native.matmul.neon_dot, op: matmul, dtypes: *all, requires: [neon_dot], tolerance: 1.0e-6}
+  - {id: native.matmul.portable, op: matmul, dtypes: *all, tolerance: 1.0e-6}
+  - {id: native.mul.avx512_vnni, op: mul, dtypes: *both, requires: [avx512_vnni]}
+  - {id: native.mul.avx2, op: mul, dtypes: *both, requires: [avx2]}
+  - {id: native.mul.portable, op: mul, dtypes: *both}
+  - {id: native.lookup.avx512_vnni, op: lookup, dtypes: *both, requires: [avx512_vnni]}
+  - {id: native.lookup.avx2, op: lookup, dtypes: *both, requires: [avx2]}
+  - {id: native.lookup.portable, op: lookup, dtypes: *both}
+  - {id: native.resize.avx512_vnni, op: resize, dtypes: *both, requires: [avx512_vnni], where: *native_pool}
+  - {id: native.resize.avx2, op: resize, dtypes: *both, requires: [avx2], where: *native_pool}
+  - {id: native.resize.portable, op: resize, dtypes: *both, where: *native_pool}
+  - {id: native.pad.portable, op: pad, dtypes: *both}
+  - {id: native.slice.portable, op: slice, dtypes: *all}
+  - {id: native.gather.avx512_vnni, op: gather, dtypes: *both, requires: [avx512_vnni]}
+  - {id: native.gather.avx2, op: gather, dtypes: *both, requires: [avx2]}
+  - {id: native.gather.portable, op: gather, dtypes: *both}
+  - {id: native.softmax.avx512_vnni, op: softmax, dtypes: *real, requires: [avx512_vnni], tolerance: 1.0e-6}
+  - {id: native.softmax.avx2, op: softmax, dtypes: *real, requires: [avx2], tolerance: 1.0e-6}
+  - {id: native.softmax.portable, op: softmax, dtypes: *real, tolerance: 1.0e-6}
+  - {id: native.layer_norm.avx512_vnni, op: layer_norm, dtypes: *real, requires: [avx512_vnni], tolerance: 2.0e-6}
+  - {id: native.layer_norm.avx2, op: layer_norm, dtypes: *real, requires: [avx2], tolerance: 2.0e-6}
+  - {id: native.layer_norm.portable, op: layer_norm, dtypes: *real, tolerance: 2.0e-6}
+  - {id: native.gate.avx512_vnni, op: gate, dtypes: *real, requires: [avx512_vnni], tolerance: 1.0e-4}
+  - {id: native.gate.avx2, op: gate, dtypes: *real, requires: [avx2], tolerance: 1.0e-4}
+  - {id: native.gate.portable, op: gate, dtypes: *real, tolerance: 1.0e-4}
+  - {id: native.arithmetic.avx512_vnni, op: arithmetic, dtypes: *real, requires: [avx512_vnni], tolerance: 6.0e-8}
+  - {id: native.arithmetic.avx2, op: arithmetic, dtypes: *real, requires: [avx2], tolerance: 6.0e-8}
+  - {id: native.arithmetic.portable, op: arithmetic, dtypes: *real, tolerance: 6.0e-8}
+  - {id: native.reduce.avx512_vnni, op: reduce, dtypes: *real, requires: [avx512_vnni]}
+  - {id: native.reduce.avx2, op: reduce, dtypes: *real, requires: [avx2]}
+  - {id: native.reduce.portable, op: reduce, dtypes: *real}
 
   - id: onednn.conv
     op: conv
@@ -124,6 +195,10 @@ kernels:
         accumulator_bound: *fits_int32
         weights: {in: [int8], reason: oneDNN's convolution takes only int8 weights}
         weight_zero_point: {in: [false], reason: oneDNN's convolution takes no zero point for weights}
+        <<: &plain_epilogue
+          output: {in: [uint8, int8, float32], reason: &unwritten no kernel is written for it yet}
+          residual: {in: [none, uint8, int8], reason: *unwritten}
+          gate: {in: [none], reason: *unwritten}
       spatial_dims: &onednn_rank {min: 1, max: 3, reason: oneDNN takes one to three spatial axes}
   - {id: onednn.fc, op: fc, dtypes: *both, where: *onednn_weighted}
   - id: onednn.max_pool
@@ -149,6 +224,7 @@ kernels:
     dtypes: *both
     where:
       <<: &cuda_conv
+        <<: *plain_epilogue
         accumulator_bound: *fits_int32
         spatial_dims: &cuda_three_axes
           max: 3
@@ -158,8 +234,8 @@ kernels:
         reason: each thread keeps to its own channels
   - {id: cuda.conv.mma, op: conv, dtypes: *both, requires: [sm_80], where: *cuda_conv}
   - {id: cuda.conv.dp4a, op: conv, dtypes: *both, where: *cuda_conv}
-  - {id: cuda.fc.mma, op: fc, dtypes: *both, requires: [sm_80], where: {accumulator_bound: *fits_int32}}
-  - {id: cuda.fc.dp4a, op: fc, dtypes: *both, where: {accumulator_bound: *fits_int32}}
+  - {id: cuda.fc.mma, op: fc, dtypes: *both, requires: [sm_80], where: &cuda_fc {<<: *plain_epilogue, accumulator_bound: *fits_int32}}
+  - {id: cuda.fc.dp4a, op: fc, dtypes: *both, where: *cuda_fc}
   - {id: cuda.max_pool, op: max_pool, dtypes: *both, where: {spatial_dims: *cuda_three_axes}}
   - {id: cuda.avg_pool, op: avg_pool, dtypes: *both, where: {spatial_dims: *cuda_three_axes}}
   - {id: cuda.add, op: add, dtypes: *both}
@@ -171,31 +247,34 @@ kernels:
 
 # Every cell without a kernel, and why.
 gaps:
-  - {backend: reference, op: conv_transpose, dtypes: *both, reason: &unwritten no integer kernel is written for it yet}
-  - {backend: reference, op: matmul, dtypes: *both, reason: *unwritten}
-  - {backend: reference, op: mul, dtypes: *both, reason: *unwritten}
-  - {backend: reference, op: lookup, dtypes: *both, reason: *unwritten}
-  - {backend: reference, op: resize, dtypes: *both, reason: *unwritten}
-
-  - {backend: native, op: conv_transpose, dtypes: *both, reason: *unwritten}
-  - {backend: native, op: matmul, dtypes: *both, reason: *unwritten}
-  - {backend: native, op: mul, dtypes: *both, reason: *unwritten}
-  - {backend: native, op: lookup, dtypes: *both, reason: *unwritten}
-  - {backend: native, op: resize, dtypes: *both, reason: *unwritten}
-
   - {backend: onednn, op: conv_transpose, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: matmul, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: matmul, dtypes: *all, reason: *unwritten}
   - {backend: onednn, op: mul, dtypes: *both, reason: *unwritten}
   - {backend: onednn, op: lookup, dtypes: *both, reason: *unwritten}
   - {backend: onednn, op: resize, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: pad, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: slice, dtypes: *all, reason: *unwritten}
+  - {backend: onednn, op: gather, dtypes: *both, reason: *unwritten}
+  - {backend: onednn, op: softmax, dtypes: *real, reason: *unwritten}
+  - {backend: onednn, op: layer_norm, dtypes: *real, reason: *unwritten}
+  - {backend: onednn, op: gate, dtypes: *real, reason: *unwritten}
+  - {backend: onednn, op: arithmetic, dtypes: *real, reason: *unwritten}
+  - {backend: onednn, op: reduce, dtypes: *real, reason: *unwritten}
   - {backend: onednn, op: compare, dtypes: *both, reason: oneDNN has no boolean tensors}
 
   - {backend: cuda, op: conv_transpose, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: matmul, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: matmul, dtypes: *all, reason: *unwritten}
   - {backend: cuda, op: mul, dtypes: *both, reason: *unwritten}
   - {backend: cuda, op: lookup, dtypes: *both, reason: *unwritten}
   - {backend: cuda, op: resize, dtypes: *both, reason: *unwritten}
-
+  - {backend: cuda, op: pad, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: slice, dtypes: *all, reason: *unwritten}
+  - {backend: cuda, op: gather, dtypes: *both, reason: *unwritten}
+  - {backend: cuda, op: softmax, dtypes: *real, reason: *unwritten}
+  - {backend: cuda, op: layer_norm, dtypes: *real, reason: *unwritten}
+  - {backend: cuda, op: gate, dtypes: *real, reason: *unwritten}
+  - {backend: cuda, op: arithmetic, dtypes: *real, reason: *unwritten}
+  - {backend: cuda, op: reduce, dtypes: *real, reason: *unwritten}
 
 # Other runtimes that `quantize` can write for. A row is a QDQ pattern that the runtime keeps in int8.
 targets:
@@ -209,8 +288,17 @@ targets:
         where:
           output: &rounded {in: [uint8, int8], reason: ONNX Runtime runs it in float unless its result is rounded}
           residual: &unfused {in: [none], reason: ONNX Runtime adds a residual in a step of its own}
+          gate: &ungated {in: [none], reason: ONNX Runtime applies an activation in a step of its own}
           accumulator_bound: *fits_int32
-      - {id: onnxruntime.QGemm, op: fc, dtypes: *both, where: {residual: *unfused, accumulator_bound: *fits_int32}}
+      - id: onnxruntime.QGemm
+        op: fc
+        dtypes: *both
+        where: {residual: *unfused, gate: *ungated, accumulator_bound: *fits_int32}
+      - {id: onnxruntime.QLinearMatMul, op: matmul, dtypes: *both}
+      - {id: onnxruntime.QLinearMul, op: mul, dtypes: *both, where: {output: *rounded}}
+      - {id: onnxruntime.Gather, op: gather, dtypes: *both}
+      - {id: onnxruntime.Slice, op: slice, dtypes: *both}
+      - {id: onnxruntime.Resize, op: resize, dtypes: *both, where: {output: *rounded}}
       - {id: onnxruntime.MaxPool, op: max_pool, dtypes: *both}
       - id: onnxruntime.QLinearAveragePool
         op: avg_pool

@@ -65,3 +65,6 @@ class Encoding:
 
 FLOAT = Encoding.of("float32", 1.0)
 """An output that is left unrounded."""
+
+INT32 = Encoding.of("int32", 1.0)
+"""An output that is the accumulator itself."""

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.backends.operators import Op, Shape, Weighted
+from quantkit.backends.operators import Op, Shape
 from quantkit.errors import DataError, KernelError, QuantkitError
 
 Array = Any
@@ -51,13 +51,7 @@ class Segment:
 
     def without_weights(self) -> Segment:
         """A copy that still knows its shapes, to keep once the weights are packed."""
-
-        def hollow(op: Op) -> Op:
-            if not isinstance(op, Weighted):
-                return op
-            return replace(op, weights=np.broadcast_to(np.zeros((), op.weights.dtype), op.weights.shape))
-
-        return replace(self, calls=tuple(replace(call, op=hollow(call.op)) for call in self.calls))
+        return replace(self, calls=tuple(replace(call, op=call.op.without_weights()) for call in self.calls))
 
 
 class Program(Protocol):
@@ -94,6 +88,10 @@ class Backend(ABC):
 
     def to_host(self, array: Array) -> NDArray[Any]:
         return np.asarray(array)
+
+    def copy(self, array: Array) -> Array:
+        """A row-major copy, on the same device."""
+        return array.copy(order="C")
 
 
 def describe(call: Call) -> str:

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from quantkit.backends.operators import Preserving, Shape
+from quantkit.backends.operators import Preserving, Shape, ShapeRule
 from quantkit.errors import DataError
-
-ShapeRule = Callable[[Sequence[Shape]], Sequence[int]]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

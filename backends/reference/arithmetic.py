@@ -18,13 +18,13 @@ def centered(x: NDArray[Any], encoding: Encoding) -> Floats:
     return np.asarray(x.astype(np.int32) - zero_point, np.float32)
 
 
-def fma(a: Floats, b: float, c: Floats) -> Floats:
+def fma(a: Floats, b: Floats | float, c: Floats) -> Floats:
     """a * b + c with one rounding, which NumPy lacks.
 
     The product is exact in float64 but the sum is not, and rounding it twice is wrong when the first
     rounding lands on a float32 tie. Moving an inexact sum to its odd neighbour rules that out.
     """
-    product, addend = a.astype(np.float64) * b, c.astype(np.float64)
+    product, addend = a.astype(np.float64) * np.float32(b), c.astype(np.float64)
     total = np.asarray(product + addend)
     absorbed = total - product
     error = (product - (total - absorbed)) + (addend - absorbed)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import fields, replace
 from functools import reduce
 from typing import Any
 
@@ -11,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.backends import operators as ops
-from quantkit.backends.encoding import Encoding
+from quantkit.backends.encoding import INTEGER_RANGES, NO_CLIP, Encoding
+from quantkit.backends.reference import real
 from quantkit.backends.reference.arithmetic import Floats, centered, fma, store
-from quantkit.backends.window import Axis
+from quantkit.backends.window import Axis, Window
 
 Tensor = NDArray[Any]
 
@@ -37,9 +39,14 @@ def _exact(x: Tensor, encoding: Encoding) -> NDArray[np.float64]:
 def _finish(op: ops.Weighted, products: Tensor, channel_axis: int, residual: Tensor | None) -> Tensor:
     per_channel = (-1,) + (1,) * (products.ndim - 1 - channel_axis)
     accumulator = products + op.bias.reshape(per_channel)
+    if op.out.dtype == "int32":
+        return np.asarray(accumulator.astype(np.int32))
     v = accumulator.astype(np.float32) * op.multipliers.reshape(per_channel)
     if op.residual is not None and residual is not None:
-        v = fma(centered(residual, op.residual), op.residual.multiplier_to(op.out), v)
+        addend = residual if op.residual.is_float else centered(residual, op.residual)
+        v = fma(addend, op.residual.multiplier_to(op.out), v)
+    if op.gate is not None:
+        v = real.gated(v, op.gate, channel_axis, op.out)
     return store(v, op.out, op.clip)
 
 
@@ -56,8 +63,33 @@ def conv(op: ops.Conv, x: Tensor, residual: Tensor | None = None) -> Tensor:
     return _finish(op, products.reshape(op.output_shape(x.shape)), 1, residual)
 
 
+def conv_transpose(op: ops.ConvTranspose, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    """A conv with the kernel reversed, over the input spread out by the stride."""
+    window, shape = op.window, op.output_shape(x.shape)
+    spans = [(k - 1) * gap for k, gap in zip(window.kernel, window.dilations, strict=True)]
+    sizes = [size + span for size, span in zip(shape[2:], spans, strict=True)]
+    spread = np.full((*x.shape[:2], *sizes), op.x.zero_point, x.dtype)
+    sources = [np.arange(size) for size in x.shape[:2]]
+    targets = sources.copy()
+    for axis, (before, _) in enumerate(window.pads):
+        places = np.arange(x.shape[2 + axis]) * window.strides[axis] + spans[axis] - before
+        sources.append(np.flatnonzero((places >= 0) & (places < sizes[axis])))
+        targets.append(places[sources[-1]])
+    spread[np.ix_(*targets)] = x[np.ix_(*sources)]
+    dense = Window(window.kernel, (1,) * window.rank, window.dilations, ((0, 0),) * window.rank)
+    weights = np.flip(op.weights, tuple(range(2, op.weights.ndim)))
+    shared = {field.name: getattr(op, field.name) for field in fields(op)}
+    return conv(replace(ops.Conv(**shared), window=dense, weights=weights), spread, residual)
+
+
 def fc(op: ops.Fc, x: Tensor, residual: Tensor | None = None) -> Tensor:
     return _finish(op, _exact(x, op.x) @ _exact(op.weights, op.w).T, x.ndim - 1, residual)
+
+
+def matmul(op: ops.MatMul, x: Tensor, y: Tensor) -> Tensor:
+    products = real.matrix_product(x, y) if op.x.is_float else _exact(x, op.x) @ _exact(y, op.y)
+    v = products.astype(np.float32) * np.float32(op.multiplier)
+    return v if op.out.is_float and op.clip == NO_CLIP else store(v, op.out, op.clip)
 
 
 def max_pool(op: ops.MaxPool, x: Tensor) -> Tensor:
@@ -83,6 +115,39 @@ def add(op: ops.Add, x: Tensor, y: Tensor) -> Tensor:
     return store(v, op.out, op.clip)
 
 
+def mul(op: ops.Mul, x: Tensor, y: Tensor) -> Tensor:
+    return store(centered(x, op.x) * centered(y, op.y) * np.float32(op.multiplier), op.out, op.clip)
+
+
+def lookup(op: ops.Lookup, x: Tensor) -> Tensor:
+    return op.table[x.astype(np.int32) - INTEGER_RANGES[op.dtype][0]]
+
+
+def resize(op: ops.Resize, x: Tensor, *measured: Tensor) -> Tensor:
+    shape = op.output_shape(x.shape, *(tensor.shape for tensor in measured))
+    v = centered(x, op.x)
+    for axis, taps in reversed(list(enumerate(op.taps(x.shape, shape), 2))):
+        low, high = v.take(taps.low, axis), v.take(taps.high, axis)
+        v = fma(high - low, taps.weight.reshape(-1, *(1,) * (x.ndim - 1 - axis)), low)
+    return store(v * np.float32(op.x.multiplier_to(op.out)), op.out, op.clip)
+
+
+def pad(op: ops.Pad, x: Tensor, value: Tensor | None = None) -> Tensor:
+    fill = {"constant_values": op.value if value is None else value.item()} if op.mode == "constant" else {}
+    return np.pad(x, op.pads, op.mode, **fill)  # type: ignore[call-overload, no-any-return]
+
+
+def slice_(op: ops.Slice, x: Tensor, *measured: Tensor) -> Tensor:
+    return x[np.ix_(*op.ranges(x.shape, *(tensor.shape for tensor in measured)))]
+
+
+def gather(op: ops.Gather, indices: Tensor) -> Tensor:
+    if indices.min() < -len(op.table) or indices.max() >= len(op.table):
+        raise op.out_of_range()
+    scale, zero_point = (np.broadcast_to(part, op.table.shape)[indices] for part in op.encoding.broadcast(2))
+    return np.asarray((op.table[indices] - zero_point).astype(np.float32) * scale)
+
+
 def requantize(op: ops.Requantize, x: Tensor) -> Tensor:
     return store(_rescaled(x, op.x, op.out), op.out, op.clip)
 
@@ -105,11 +170,13 @@ def compare(op: ops.Compare, x: Tensor, y: Floats) -> Tensor:
 
 
 _FUNCTIONS: tuple[Callable[..., Tensor], ...] = (
-    conv, fc, max_pool, avg_pool, add, requantize, concat, quantize, dequantize, compare,
+    conv, conv_transpose, fc, matmul, max_pool, avg_pool, add, mul, lookup, resize, pad, slice_, gather,
+    requantize, concat, quantize, dequantize, compare,
+    real.softmax, real.layer_norm, real.gate, real.arithmetic, real.reduce,
 )  # fmt: skip
-KERNELS = {function.__name__: function for function in _FUNCTIONS}
+KERNELS = {function.__name__.rstrip("_"): function for function in _FUNCTIONS}
 
 
 def evaluate(op: ops.Op, *inputs: Tensor) -> Tensor:
-    with np.errstate(over="ignore", invalid="ignore"):  # Overflow saturates, by the rule.
+    with np.errstate(all="ignore"):  # Overflow saturates, by the rule.
         return np.asarray(KERNELS[op.name](op, *inputs))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 
-from quantkit.backends.samples import elementwise, pooling, weighted
+from quantkit.backends.samples import elementwise, movement, pooling, products, real, weighted
 from quantkit.backends.samples.sampler import Case, Sampler
 
 _GENERATORS = {
@@ -18,10 +18,23 @@ _GENERATORS = {
     "dequantize": elementwise.dequantize,
     "requantize": elementwise.requantize,
     "compare": elementwise.compare,
+    "conv_transpose": weighted.conv_transpose,
+    "matmul": products.matmul,
+    "mul": elementwise.mul,
+    "lookup": elementwise.lookup,
+    "resize": movement.resize,
+    "pad": movement.pad,
+    "slice": movement.slices,
+    "gather": movement.gather,
+    "softmax": real.softmax,
+    "layer_norm": real.layer_norm,
+    "gate": real.gate,
+    "arithmetic": real.arithmetic,
+    "reduce": real.reduce,
 }
 
 
 @cache
 def cases(op: str, dtype: str) -> tuple[Case, ...]:
-    """The same cases on every machine; none for an op that no backend implements yet."""
-    return tuple(_GENERATORS[op](Sampler(dtype))) if op in _GENERATORS else ()
+    """The same cases on every machine."""
+    return tuple(_GENERATORS[op](Sampler(dtype)))

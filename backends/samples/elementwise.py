@@ -1,4 +1,4 @@
-"""Samples of add, concat, compare and the quantize family."""
+"""Samples of add, mul, lookup, concat, compare and the quantize family."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _encodings(sample: Sampler) -> Iterator[tuple[str, ops.Shape, Encoding]]:
 
 def quantize(sample: Sampler) -> Iterator[Case]:
     for label, shape, encoding in _encodings(sample):
-        x = sample.any_layout(np.asarray(sample.rng.normal(0, 3, shape), np.float32))
+        x = sample.tensor(shape, "float32")
         yield Case(label, ops.Quantize(encoding=encoding), (x,))
     halves = np.arange(-300, 300, dtype=np.float32) + np.float32(0.5)
     for scale in (0.25, 0.1, 0.0123):
@@ -88,6 +88,30 @@ def add(sample: Sampler) -> Iterator[Case]:
     yield Case("mixed types", mixed, (sample.tensor(_IMAGE), sample.tensor(_IMAGE, other)))
 
 
+def mul(sample: Sampler) -> Iterator[Case]:
+    op = ops.Mul(x=sample.encoding(), y=sample.encoding(), out=sample.encoding(0.15))
+    for left, right in (*((shape, shape) for shape in _SHAPES), *_BROADCASTS):
+        yield Case(f"{left} * {right}", op, (sample.tensor(left), sample.tensor(right)))
+    values = _every_value(sample.dtype)
+    pairs = (np.repeat(values, 256), np.tile(values, 256))
+    yield Case("every pair", replace(op, alpha=0.7), pairs)
+    yield Case("float output", replace(op, out=FLOAT, clip=(-3, math.inf)), pairs)
+    yield Case(
+        "ties", ops.Mul(x=sample.exact(0.5, 100), y=sample.exact(0.25, 131), out=sample.exact(4, 127)), pairs
+    )
+    other = sample.other_dtype
+    mixed = replace(op, y=sample.encoding(0.05, other), out=sample.encoding(0.09, other), clip=(0, 6))
+    yield Case("mixed types", mixed, (sample.tensor(_IMAGE), sample.tensor(_IMAGE, other)))
+
+
+def lookup(sample: Sampler) -> Iterator[Case]:
+    for output in (sample.dtype, sample.other_dtype, "float32"):
+        op = ops.Lookup(element=sample.dtype, table=np.array(sample.tensor((256,), output)))
+        yield Case(f"every value to {output}", op, (_every_value(sample.dtype),))
+        for shape in _SHAPES:
+            yield Case(f"shape {shape} to {output}", op, (sample.tensor(shape),))
+
+
 def concat(sample: Sampler) -> Iterator[Case]:
     def build(label: str, shape: ops.Shape, axis: int, parts: list[tuple[int, Encoding]]) -> Case:
         at = axis % len(shape)
@@ -112,7 +136,7 @@ def compare(sample: Sampler) -> Iterator[Case]:
         yield Case(label, op, (sample.tensor(shape), np.array(0.5, np.float32)))
     encoding = sample.encoding()
     for left, right in _BROADCASTS:
-        y = sample.any_layout(np.asarray(sample.rng.normal(0, 3, right), np.float32))
+        y = sample.tensor(right, "float32")
         yield Case(
             f"{left} > {right}", ops.Compare(encoding=encoding, relation="greater"), (sample.tensor(left), y)
         )

@@ -46,7 +46,7 @@ def fault(backend: Backend, kernel: str, case: Case, *, max_error: int = 0, thre
     if max_error and expected.dtype.kind in "iu":
         wrong = np.abs(actual.astype(np.int32) - expected) > max_error
     else:
-        wrong = actual != expected
+        wrong = (actual != expected) & ((actual == actual) | (expected == expected))  # NaN equals NaN.
     if not wrong.any():
         return None
     first = tuple(int(index) for index in np.argwhere(wrong)[0])

@@ -40,6 +40,8 @@ class Sampler:
     def tensor(self, shape: Shape, dtype: str | None = None) -> Tensor:
         """Values over the whole range, in a layout that changes from call to call."""
         dtype = dtype or self.dtype
+        if dtype == "float32":
+            return self.any_layout(np.asarray(self.rng.normal(0, 3, shape), np.float32))
         low, high = INTEGER_RANGES[dtype]
         return self.any_layout(np.asarray(self.rng.integers(low, high + 1, shape)).astype(dtype))
 

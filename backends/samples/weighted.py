@@ -1,4 +1,4 @@
-"""Samples of conv and fc."""
+"""Samples of conv, conv_transpose and fc."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.backends.encoding import FLOAT, INTEGER_RANGES, Encoding
-from quantkit.backends.operators import Conv, Fc, Shape, Weighted
+from quantkit.backends.encoding import FLOAT, INT32, INTEGER_RANGES, Encoding
+from quantkit.backends.gate import CURVES, Gate
+from quantkit.backends.operators import Conv, ConvTranspose, Fc, Shape, Weighted
 from quantkit.backends.samples.sampler import WIDTHS, Case, Sampler, window
 from quantkit.backends.window import Window
 
@@ -63,6 +64,15 @@ def _epilogues(sample: Sampler, name: str, build: Build, weights: Shape) -> Iter
     case = build(f"{name}, broadcast residual", residual=sample.encoding(0.1))
     yield replace(case, inputs=(case.inputs[0], case.inputs[1][:1, ..., :1]))
 
+    yield build(f"{name}, float residual", residual=FLOAT, out=FLOAT)
+    yield build(f"{name}, float residual, rounded", residual=FLOAT, clip=(0, math.inf))
+    # Small weight scales keep the real values where the curves bend.
+    bending = per_channel("int8", 0.006 / math.sqrt(math.prod(weights[1:])))
+    for curve in CURVES:
+        gate = Gate.of(curve, sample.rng.uniform(-2, 2, channels), sample.rng.normal(0, 1, channels))
+        yield build(f"{name}, {curve}", w=bending, gate=gate, out=sample.encoding(0.04))
+        yield build(f"{name}, {curve}, float output", w=bending, gate=Gate.of(curve), out=FLOAT)
+
     yield build(f"{name}, asymmetric", w=per_channel("int8", 0.01, sample.rng.integers(-9, 9, channels)))
     unsigned = np.array(sample.tensor(weights, "uint8"))
     yield build(f"{name}, uint8 weights", weights=unsigned, w=per_channel("uint8", 0.003))
@@ -87,6 +97,7 @@ def _epilogues(sample: Sampler, name: str, build: Build, weights: Shape) -> Iter
         yield filled(case, INTEGER_RANGES[dtype][1])
     large = sample.rng.integers(-(1 << 28), 1 << 28, channels).astype(np.int32)
     yield build(f"{name}, accumulator past 2^24", bias=large, out=FLOAT)
+    yield build(f"{name}, int32 output", bias=large, out=INT32)
     yield build(f"{name}, saturating multiplier", out=sample.encoding(1e-9))
     yield build(f"{name}, accumulator past 2^31", bias=np.full(channels, (1 << 31) - 1, np.int32))
 
@@ -140,6 +151,36 @@ def conv(sample: Sampler) -> Iterator[Case]:
     ):
         on_geometry = partial(build, shape=(2, channels, 5, 7), out_channels=out, window=same, groups=groups)
         yield from _epilogues(sample, name, on_geometry, (out, channels // groups, 3, 3))
+
+
+def conv_transpose(sample: Sampler) -> Iterator[Case]:
+    def build(
+        label: str, shape: Shape, out_channels: int, window: Window, groups: int = 1, **changes: Any
+    ) -> Case:
+        kind = partial(ConvTranspose, window=window, groups=groups)
+        weights = (out_channels, shape[1] // groups, *window.kernel)
+        return _case(sample, label, kind, shape, weights, **changes)
+
+    doubling = window((4, 4), 2, 1)
+    geometries = {
+        "2x2 stride 2": ((2, 5, 7), window((2, 2), 2)),
+        "4x4 stride 2": ((1, 4, 9), doubling),
+        "one pixel": ((2, 1, 1), doubling),
+        "stride 1": ((1, 4, 5), window((3, 3), pad=1)),
+        "output padding": ((1, 4, 5), window((3, 3), 2, ((1, 0), (0, -1)))),
+        "stride past the kernel": ((1, 3, 4), window((1, 2), 3, ((-1, 0), (0, -2)))),
+        "cropped past the kernel": ((1, 6, 7), window((2, 2), 2, ((3, 1), (0, 4)))),
+        "dilated": ((1, 4, 5), window((3, 3), (2, 3), 1, 2)),
+        "1-D": ((2, 11), window((8,), 4, 2)),
+        "3-D": ((1, 2, 3, 3), window((2, 2, 2), 2)),
+    }
+    for label, ((batch, *size), geometry) in geometries.items():
+        yield build(label, (batch, 32, *size), 24, geometry)
+        yield build(f"{label}, one channel", (batch, 5, *size), 1, geometry)
+        yield build(f"{label}, depthwise", (batch, 9, *size), 9, geometry, 9)
+        yield build(f"{label}, grouped", (batch, 6, *size), 10, geometry, 2)
+    on_geometry = partial(build, shape=(2, 8, 3, 4), out_channels=20, window=doubling)
+    yield from _epilogues(sample, "doubling", on_geometry, (20, 8, 4, 4))
 
 
 def fc(sample: Sampler) -> Iterator[Case]:

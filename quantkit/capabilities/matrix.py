@@ -79,8 +79,8 @@ class Matrix:
             return "; ".join(dict.fromkeys(f"{c.reason} ({c.fact} is {facts[c.fact]})" for c in closest))
         if op not in self.tables.ops:
             return f"quantkit has no integer kernels for {op}"
-        if dtype not in self.tables.dtypes:
-            return f"quantkit's kernels take {' and '.join(self.tables.dtypes)} activations, not {dtype}"
+        if dtype not in (dtypes := self.tables.dtypes_of(op)):
+            return f"quantkit's {op} kernels take {' and '.join(dtypes)} activations, not {dtype}"
         for gap in self.tables.gaps:
             if (gap.backend, gap.op) == (backend, op) and dtype in gap.dtypes:
                 return gap.reason

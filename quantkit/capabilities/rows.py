@@ -55,6 +55,8 @@ class KernelRow:
     conditions: tuple[Condition, ...] = ()
     max_error: int = 0
     error_reason: str = ""
+    tolerance: float = 0.0
+    """How far a float32 kernel may be from exact arithmetic, as a share of its largest result."""
 
     @property
     def backend(self) -> str:
@@ -93,5 +95,10 @@ class Tables:
     auto: tuple[str, ...]
     kernels: tuple[KernelRow, ...]
     gaps: tuple[Gap, ...]
+    op_dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     targets: Mapping[str, Tables] = field(default_factory=dict)
     """Other runtimes that the quantizer writes for, each as these tables with that one backend added."""
+
+    def dtypes_of(self, op: str) -> tuple[str, ...]:
+        """The types for which the op has cells."""
+        return self.op_dtypes.get(op, self.dtypes)

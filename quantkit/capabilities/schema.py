@@ -35,10 +35,16 @@ class _UniqueKeyLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: 
 
 def parse_matrix(text: str) -> Tables:
     required = {"dtypes", "ops", "backends", "auto", "kernels", "gaps"}
-    top = _fields(_load(text), "the matrix", required, {"targets"})
+    top = _fields(_load(text), "the matrix", required, {"op_dtypes", "targets"})
     ops = {name: _facts(name, facts) for name, facts in _typed(top["ops"], dict, "ops").items()}
     backends = {name: _backend(name, row) for name, row in _typed(top["backends"], dict, "backends").items()}
-    tables = Tables(_names(top["dtypes"], "dtypes"), ops, backends, _names(top["auto"], "auto"), (), ())
+    own_dtypes = {
+        _member(op, ops, "op_dtypes: op"): _names(dtypes, f"op_dtypes.{op}")
+        for op, dtypes in _typed(top.get("op_dtypes", {}), dict, "op_dtypes").items()
+    }
+    tables = Tables(
+        _names(top["dtypes"], "dtypes"), ops, backends, _names(top["auto"], "auto"), (), (), own_dtypes
+    )
     tables = _with_rows(tables, top, backends)
     automatic = (row for row in tables.kernels if any(fnmatchcase(row.id, glob) for glob in tables.auto))
     for row in automatic:
@@ -85,7 +91,9 @@ def _backend(name: str, row: object) -> BackendRow:
 
 def _kernel(row: object, tables: Tables, owners: Collection[str]) -> KernelRow:
     where = f"kernel {_typed(row, dict, 'a kernel').get('id')}"
-    fields = _fields(row, where, {"id", "op", "dtypes"}, {"requires", "where", "max_error", "reason"})
+    fields = _fields(
+        row, where, {"id", "op", "dtypes"}, {"requires", "where", "max_error", "reason", "tolerance"}
+    )
     if not re.fullmatch(r"[\w-]+(\.[\w-]+)+", _text(fields["id"], f"{where}: id")):
         raise MatrixError(f"{where}: write the id as backend.name.")
     _member(fields["id"].partition(".")[0], owners, f"{where}: backend")
@@ -99,7 +107,10 @@ def _kernel(row: object, tables: Tables, owners: Collection[str]) -> KernelRow:
     )
     requires = frozenset(_names(fields.get("requires", []), f"{where}: requires"))
     reason = _text(fields["reason"], f"{where}: reason") if max_error else ""
-    return KernelRow(fields["id"], op, dtypes, requires, conditions, max_error, reason)
+    tolerance = _typed(fields.get("tolerance", 0.0), float, f"{where}: tolerance")
+    if not tolerance >= 0 or (tolerance and "float32" not in dtypes):
+        raise MatrixError(f"{where}: only a float32 kernel has a tolerance, and it is never negative.")
+    return KernelRow(fields["id"], op, dtypes, requires, conditions, max_error, reason, tolerance)
 
 
 def _condition(fact: str, limits: object, domain: FactDomain, where: str) -> Condition:
@@ -129,9 +140,10 @@ def _cell(fields: Mapping[str, Any], tables: Tables, where: str) -> tuple[str, t
     dtypes = _names(fields["dtypes"], f"{where}: dtypes")
     if not dtypes:
         raise MatrixError(f"{where}: list at least one dtype.")
+    op = _member(fields["op"], tables.ops, f"{where}: op")
     for dtype in dtypes:
-        _member(dtype, tables.dtypes, f"{where}: dtype")
-    return _member(fields["op"], tables.ops, f"{where}: op"), dtypes
+        _member(dtype, tables.dtypes_of(op), f"{where}: dtype")
+    return op, dtypes
 
 
 def _load(text: str) -> object:

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.backends.operators import Shape, normalize_axis
-from quantkit.backends.views import ShapeRule
+from quantkit.backends.operators import Shape, ShapeRule, normalize_axis
 from quantkit.errors import DataError
 from quantkit.graph.attributes import integers
 from quantkit.graph.model import Graph, Node

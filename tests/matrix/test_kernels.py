@@ -13,7 +13,7 @@ TABLES = MATRIX.tables
 def _rows_and_gaps():
     for backend in TABLES.backends:
         for op in TABLES.ops:
-            for dtype in TABLES.dtypes:
+            for dtype in TABLES.dtypes_of(op):
                 marks = [pytest.mark.backend(backend)]
                 support = MATRIX.supports(op, backend, dtype)
                 if not support:
@@ -41,13 +41,15 @@ def test_rows_and_kernels_match_one_to_one(backend):
 
 def test_every_cell_has_a_kernel_or_a_gap():
     stated = {(row.backend, row.op, dtype) for row in (*TABLES.kernels, *TABLES.gaps) for dtype in row.dtypes}
-    assert stated == {(b, op, dtype) for b in TABLES.backends for op in TABLES.ops for dtype in TABLES.dtypes}
+    assert stated == {
+        (b, op, dtype) for b in TABLES.backends for op in TABLES.ops for dtype in TABLES.dtypes_of(op)
+    }
 
 
 @pytest.mark.parametrize("op", sorted({row.op for row in TABLES.kernels}))
 def test_ops_state_the_facts_that_the_matrix_declares(op):
     declared = TABLES.ops[op]
-    facts = [case.op.facts() for dtype in TABLES.dtypes for case in cases(op, dtype)]
+    facts = [case.op.facts() for dtype in TABLES.dtypes_of(op) for case in cases(op, dtype)]
     assert {frozenset(stated) for stated in facts} == {frozenset(declared)}
     for name, domain in declared.items():
         assert domain is None or {stated[name] for stated in facts} == set(domain)

@@ -1,0 +1,85 @@
+"""Typed descriptions of the ops in the capability matrix. docs/numerics.md gives their arithmetic.
+
+Shapes are logical, as in ONNX: (batch, channels, *spatial), whatever the strides.
+"""
+
+from quantkit.backends.operators.base import (
+    Facts,
+    Op,
+    Preserving,
+    Rescaling,
+    Shape,
+    ShapeRule,
+    broadcast_shapes,
+    normalize_axis,
+)
+from quantkit.backends.operators.elementwise import (
+    RELATIONS,
+    Add,
+    Compare,
+    Converting,
+    Dequantize,
+    Lookup,
+    Mul,
+    Quantize,
+    Requantize,
+)
+from quantkit.backends.operators.movement import PAD_MODES, Concat, Gather, Pad, Slice
+from quantkit.backends.operators.pooling import AvgPool, MaxPool
+from quantkit.backends.operators.products import MatMul, Product
+from quantkit.backends.operators.real import (
+    BINARY,
+    UNARY,
+    Arithmetic,
+    Gated,
+    LayerNorm,
+    Real,
+    Reduce,
+    Softmax,
+)
+from quantkit.backends.operators.resizing import Resize, Taps
+from quantkit.backends.operators.weighted import Conv, ConvTranspose, Fc, Weighted, Windowed
+
+__all__ = [
+    "BINARY",
+    "PAD_MODES",
+    "RELATIONS",
+    "UNARY",
+    "Add",
+    "Arithmetic",
+    "AvgPool",
+    "Compare",
+    "Concat",
+    "Conv",
+    "ConvTranspose",
+    "Converting",
+    "Dequantize",
+    "Facts",
+    "Fc",
+    "Gated",
+    "Gather",
+    "LayerNorm",
+    "Lookup",
+    "MatMul",
+    "MaxPool",
+    "Mul",
+    "Op",
+    "Pad",
+    "Preserving",
+    "Product",
+    "Quantize",
+    "Real",
+    "Reduce",
+    "Requantize",
+    "Rescaling",
+    "Resize",
+    "Shape",
+    "ShapeRule",
+    "Slice",
+    "Softmax",
+    "Taps",
+    "Weighted",
+    "Windowed",
+    "broadcast_shapes",
+    "normalize_axis",
+]

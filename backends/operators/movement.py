@@ -1,0 +1,138 @@
+"""Ops that pick, join or surround values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from numpy.typing import NDArray
+
+from quantkit.backends.encoding import Encoding
+from quantkit.backends.operators.base import (
+    Facts,
+    Op,
+    Preserving,
+    Shape,
+    hollow,
+    normalize_axis,
+)
+from quantkit.errors import DataError
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Concat(Op):
+    """Requantizes each input to `out`, which is never FLOAT, and joins them. `axis` may be negative."""
+
+    name = "concat"
+    parts: tuple[Encoding, ...]
+    out: Encoding
+    axis: int
+
+    @property
+    def dtype(self) -> str:
+        return self.parts[0].dtype
+
+    @property
+    def in_dtypes(self) -> tuple[str, ...]:
+        return tuple(part.dtype for part in self.parts)
+
+    @property
+    def out_dtype(self) -> str:
+        return self.out.dtype
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        first = shapes[0]
+        axis = normalize_axis(self.axis, first)
+        others = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
+        if len(others) > 1:
+            raise DataError(f"shapes {list(shapes)} may differ only on axis {axis}")
+        return (*first[:axis], sum(shape[axis] for shape in shapes), *first[axis + 1 :])
+
+    def facts(self) -> Facts:
+        return {"output": self.out.dtype}
+
+
+PAD_MODES = ("constant", "edge", "reflect", "wrap")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pad(Preserving):
+    """`pads` is (before, after) for every axis, and never negative. The modes are `numpy.pad`'s.
+
+    "constant" fills with the stored `value`; if that is None, with the one value of a second input.
+    """
+
+    name = "pad"
+    pads: tuple[tuple[int, int], ...]
+    mode: str = "constant"
+    value: int | None = 0
+
+    @property
+    def in_dtypes(self) -> tuple[str, ...]:
+        return (self.element,) * (2 if self.value is None else 1)
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        x = shapes[0]
+        if len(x) != len(self.pads) or any(math.prod(shape) != 1 for shape in shapes[1:]):
+            raise DataError(f"padding for {len(self.pads)} axes does not fit shapes {list(shapes)}")
+        return tuple(size + sum(sides) for size, sides in zip(x, self.pads, strict=True))
+
+    def facts(self) -> Facts:
+        return {"mode": self.mode}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Slice(Preserving):
+    """Part of the first input. `rule` gives a slice for each axis, from the shapes of all inputs."""
+
+    name = "slice"
+    rule: Callable[[Sequence[Shape]], Sequence[slice]]
+
+    def ranges(self, *shapes: Shape) -> tuple[range, ...]:
+        """The positions that are kept on each axis. A step may be negative."""
+        kept = tuple(range(size)[part] for size, part in zip(shapes[0], self.rule(shapes), strict=True))
+        if not all(kept) and all(shapes[0]):
+            raise DataError(f"the slice leaves nothing of shape {shapes[0]}; use a larger input")
+        return kept
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        return tuple(map(len, self.ranges(*shapes)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Gather(Op):
+    """The real values of those rows of a constant 2-D `table` that the input names.
+
+    The `encoding` may vary along either axis. A negative index counts from the end, and one outside the
+    table raises `out_of_range()`.
+    """
+
+    name = "gather"
+    table: NDArray[Any]
+    encoding: Encoding
+    index_type: str = "int64"
+
+    @property
+    def dtype(self) -> str:
+        return self.encoding.dtype
+
+    @property
+    def in_dtypes(self) -> tuple[str, ...]:
+        return (self.index_type,)
+
+    @property
+    def out_dtype(self) -> str:
+        return "float32"
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        return (*shapes[0], self.table.shape[1])
+
+    def out_of_range(self) -> DataError:
+        return DataError(
+            f"An index is outside a table of {len(self.table)} rows; check the tokenizer and input length."
+        )
+
+    def without_weights(self) -> Self:
+        return replace(self, table=hollow(self.table))

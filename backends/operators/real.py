@@ -1,0 +1,129 @@
+"""The float32 ops between a transformer's integer products. Like the others, each has one exact rule."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.backends.encoding import FLOAT, Encoding
+from quantkit.backends.gate import Gate
+from quantkit.backends.operators.base import (
+    Facts,
+    Op,
+    Shape,
+    broadcast_shapes,
+    normalize_axis,
+)
+from quantkit.errors import DataError
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Real(Op):
+    """Reads float32, and keeps its input's shape unless it says otherwise."""
+
+    @property
+    def dtype(self) -> str:
+        return "float32"
+
+    @property
+    def out_dtype(self) -> str:
+        return "float32"
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        return shapes[0]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rounding(Real):
+    """Stores its result as `out`, which saves a pass over it."""
+
+    out: Encoding = FLOAT
+
+    @property
+    def out_dtype(self) -> str:
+        return self.out.dtype
+
+    def facts(self) -> Facts:
+        return {"output": self.out.dtype}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Softmax(Rounding):
+    """Over the last axis. If `masked`, a second input is added first, broadcast as in NumPy."""
+
+    name = "softmax"
+    masked: bool = False
+
+    @property
+    def in_dtypes(self) -> tuple[str, ...]:
+        return ("float32",) * (1 + self.masked)
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        normalize_axis(-1, shapes[0])
+        return broadcast_shapes(*shapes)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Gated(Rounding):
+    """A gate on its own. Its gain and shift, where they have several values, run along `axis`."""
+
+    name = "gate"
+    gate: Gate
+    axis: int = -1
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        x, channels = shapes[0], self.gate.gain.size
+        if channels > 1 and x[normalize_axis(self.axis, x)] != channels:
+            raise DataError(f"{channels} gains do not fit axis {self.axis} of shape {x}")
+        return x
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LayerNorm(Real):
+    """Over the last axis, for which `gain` and `shift` have one value each."""
+
+    name = "layer_norm"
+    gain: NDArray[np.float32]
+    shift: NDArray[np.float32]
+    epsilon: float
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        if shapes[0][-1:] != self.gain.shape:
+            raise DataError(f"expected {self.gain.size} features on the last axis, but got shape {shapes[0]}")
+        return shapes[0]
+
+
+BINARY = ("add", "subtract", "multiply", "divide", "minimum", "maximum")
+UNARY = ("absolute", "rint", "sqrt")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Arithmetic(Real):
+    """NumPy's function of this name, broadcast as there."""
+
+    name = "arithmetic"
+    function: str
+
+    @property
+    def in_dtypes(self) -> tuple[str, ...]:
+        return ("float32",) * (2 if self.function in BINARY else 1)
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        return broadcast_shapes(*shapes)
+
+    def facts(self) -> Facts:
+        return {"function": self.function}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reduce(Real):
+    """The "minimum" or "maximum" of the last axis, which is kept with size 1. NaN wins."""
+
+    name = "reduce"
+    function: str
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        normalize_axis(-1, shapes[0])
+        return (*shapes[0][:-1], 1)

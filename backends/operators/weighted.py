@@ -1,0 +1,152 @@
+"""Ops that multiply by constant weights."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.backends.encoding import INTEGER_RANGES, Encoding
+from quantkit.backends.gate import Gate
+from quantkit.backends.operators.base import (
+    Facts,
+    Rescaling,
+    Shape,
+    broadcast_shapes,
+    hollow,
+)
+from quantkit.backends.window import Window
+from quantkit.errors import DataError
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Weighted(Rescaling):
+    """Output channels run along axis 0 of `weights`; `w` and `bias` always have one entry for each.
+
+    At most one thing happens between the product and its rounding: a `residual`, which is a second input and
+    may be FLOAT, is added; or a `gate` is applied. With `out` INT32 the result is the accumulator itself.
+    """
+
+    weights: NDArray[Any]
+    w: Encoding
+    bias: NDArray[np.int32]
+    residual: Encoding | None = None
+    gate: Gate | None = None
+
+    @property
+    def in_dtypes(self) -> tuple[str, ...]:
+        return (self.dtype, self.residual.dtype) if self.residual else (self.dtype,)
+
+    @property
+    def out_channels(self) -> int:
+        return len(self.weights)
+
+    @cached_property
+    def multipliers(self) -> NDArray[np.float32]:
+        """From the accumulator to steps of the output, or to the real values that a gate takes."""
+        step = 1.0 if self.gate else float(self.out.scale)
+        exact = float(self.x.scale) * self.w.scale.astype(np.float64) / step
+        return exact.astype(np.float32)
+
+    @cached_property
+    def accumulator_bound(self) -> int:
+        """The largest magnitude that any input can give the accumulator, bias included."""
+        rows = self.weights.reshape(self.out_channels, -1)
+        if self.w.zero_point.any():
+            rows = rows.astype(np.int16) - self.w.zero_point.astype(np.int16)[:, None]
+        wide = np.int32 if rows.shape[1] < 1 << 23 else np.int64  # The narrow sum is twice as fast.
+        positive = np.maximum(rows, 0).sum(axis=1, dtype=wide).astype(np.int64)
+        negative = rows.sum(axis=1, dtype=wide) - positive
+        low, high = (limit - int(self.x.zero_point) for limit in INTEGER_RANGES[self.x.dtype])
+        highest = positive * high + negative * low + self.bias
+        lowest = positive * low + negative * high + self.bias
+        return int(max(highest.max(), -lowest.min()))
+
+    def facts(self) -> Facts:
+        return super().facts() | {
+            "weights": self.w.dtype,
+            "weight_zero_point": bool(self.w.zero_point.any()),
+            "residual": self.residual.dtype if self.residual else "none",
+            "gate": self.gate.curve if self.gate else "none",
+            "accumulator_bound": self.accumulator_bound,
+        }
+
+    def without_weights(self) -> Self:
+        return replace(self, weights=hollow(self.weights))
+
+    def _check_residual(self, out: Shape, residual: tuple[Shape, ...]) -> Shape:
+        if broadcast_shapes(out, *residual) != out:
+            raise DataError(f"a residual of shape {residual[0]} does not broadcast to the result's {out}")
+        return out
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Windowed(Weighted):
+    """`weights` is (out channels, in channels / groups, *kernel)."""
+
+    window: Window
+    groups: int = 1
+
+    @property
+    def grouping(self) -> str:
+        if self.groups == 1:
+            return "dense"
+        return "depthwise" if self.weights.shape[:2] == (self.groups, 1) else "grouped"
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        x = shapes[0]
+        sizes = self._spatial_sizes(x)
+        channels = self.weights.shape[1] * self.groups
+        if x[1] != channels:
+            raise DataError(f"the weights expect {channels} channels on axis 1, but got shape {x}")
+        return self._check_residual((x[0], self.out_channels, *sizes), shapes[1:])
+
+    def facts(self) -> Facts:
+        return super().facts() | {"spatial_dims": self.window.rank, "grouping": self.grouping}
+
+    @abstractmethod
+    def _spatial_sizes(self, x: Shape) -> Shape: ...
+
+
+class Conv(Windowed):
+    name = "conv"
+
+    def _spatial_sizes(self, x: Shape) -> Shape:
+        return tuple(axis.out for axis in self.window.place(x))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ConvTranspose(Windowed):
+    """Input i and tap k add to output i * stride + k * dilation - before.
+
+    The window's `pads` crop the output, and may be negative to extend it, as ONNX's `output_padding` does.
+    """
+
+    name = "conv_transpose"
+
+    def _spatial_sizes(self, x: Shape) -> Shape:
+        window = self.window
+        if len(x) != window.rank + 2:
+            raise DataError(f"expected a batch, channels and {window.rank} spatial axes, but got shape {x}")
+        axes = zip(x[2:], window.kernel, window.strides, window.dilations, window.pads, strict=True)
+        sizes = tuple((n - 1) * stride + (k - 1) * gap + 1 - sum(pads) for n, k, stride, gap, pads in axes)
+        if min(sizes) < 1:
+            raise DataError(f"on shape {x} the padding crops the whole output; use a larger input")
+        return sizes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Fc(Weighted):
+    """`weights` is (out features, in features), applied to the last axis of an input of any rank."""
+
+    name = "fc"
+
+    def output_shape(self, *shapes: Shape) -> Shape:
+        x, features = shapes[0], self.weights.shape[1]
+        if x[-1:] != (features,):
+            raise DataError(f"the weights expect {features} features on the last axis, but got shape {x}")
+        return self._check_residual((*x[:-1], self.out_channels), shapes[1:])
