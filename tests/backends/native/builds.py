@@ -1,4 +1,4 @@
-"""Builds the replayer with the product's own CMake rules. Each build is kept, and later ones are incremental."""
+"""Builds the replayer with the product's own CMake rules. Builds are kept, so later ones are quick."""
 
 import os
 import shutil

@@ -1,19 +1,16 @@
-import os
-
 import pytest
 
 from tests.backends.native.recording import Replayer
 
 
 @pytest.fixture
-def replay_in(monkeypatch):
+def replay_in(monkeypatch, missing):
     """From the call on, the native backend's compiled code is that of the given build."""
     replayers = []
 
     def start(build):
         if obstacle := build.obstacle():
-            required = build.name in os.environ.get("QUANTKIT_TEST_REQUIRE", "").split(",")
-            (pytest.fail if required else pytest.skip)(obstacle)
+            missing(build.name, obstacle)
         monkeypatch.delenv("QUANTKIT_MAX_ISA", raising=False)
         replayers.append(Replayer(build.command()))
         replayers[-1].stand_in(monkeypatch)

@@ -1,11 +1,9 @@
 """Every native kernel's samples again: under ASan and UBSan, and compiled for Arm and emulated."""
 
-import numpy as np
 import pytest
 
 import quantkit as qk
 from quantkit.backends import native
-from quantkit.backends.native import _core
 from quantkit.backends.samples import cases
 from quantkit.backends.samples.proof import fault
 from tests.backends.native.builds import ARM, SANITIZED

@@ -14,8 +14,11 @@ namespace {
 
 using Bytes = std::vector<std::uint8_t>;
 
-void read_exactly(void* into, std::size_t size) {
+Index unread = 0;  // What is left of the current request.
+
+void read_exactly(void* into, Index size) {
   if (size > 0 && std::fread(into, size, 1, stdin) != 1) std::exit(0);
+  unread -= size;
 }
 
 template <class T = Index>
@@ -41,6 +44,23 @@ void write_bytes(const void* bytes, Index size) {
 }
 
 void write_text(const std::string& text) { write_bytes(text.data(), std::ssize(text)); }
+
+// Writes one byte too many, for the test that the sanitizers would notice.
+struct Overrun final : Kernel, Step {
+  std::unique_ptr<Step> bind(const Operands& operands, const Attributes&, int) const override {
+    auto step = std::make_unique<Overrun>();
+    step->end = operands[0].extent().end;
+    return step;
+  }
+
+  void run(Index, std::uint8_t* const* data, std::uint8_t*) const override { data[0][end] = 1; }
+
+  Index end = 0;
+};
+
+const Registration kOverrun("overrun", [](const Microkernels&, const Attributes&, WeightStore&) {
+  return std::unique_ptr<Kernel>(new Overrun);
+});
 
 // Frees its arrays as soon as the call is over, as Python may.
 struct OwnedAttributes : Attributes {
@@ -72,6 +92,7 @@ void read_step(Plan& plan) {
   plan.add(kernel, operands, OwnedAttributes());
 }
 
+// The answer is an empty text and then the arrays, or only a text that says why the plan was refused.
 void replay_one_run() {
   Batching batching{read_number(), read_number(), read_indices()};
   Plan plan(batching, static_cast<int>(read_number()));
@@ -87,6 +108,7 @@ void replay_one_run() {
   Memory arena(plan.arena_size());
   std::memset(arena.data(), 0xA5, arena.size());  // No kernel may count on finding zeros.
   plan.run(arrays, arena, [] {});
+  write_text("");
   for (const Bytes& block : blocks) write_bytes(block.data(), std::ssize(block));
 }
 
@@ -100,6 +122,12 @@ int main() {
   write_text(isas);
   for (;;) {
     std::fflush(stdout);
-    replay_one_run();
+    unread = read_number();
+    try {
+      replay_one_run();
+    } catch (const std::exception& refusal) {
+      while (unread > 0) read_number<char>();
+      write_text(refusal.what());
+    }
   }
 }
