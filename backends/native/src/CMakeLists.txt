@@ -26,6 +26,10 @@ endfunction()
 
 add_isa(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+  # GCC parks pointers in vector registers, where fetching one back waits behind every queued dot product.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    add_compile_options(-mtune-ctrl=^inter_unit_moves_to_vec,^inter_unit_moves_from_vec)
+  endif()
   add_isa(avx2 -mavx2 -mfma)
   add_isa(avx_vnni -mavx2 -mfma)
   add_isa(avx512_vnni -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mbmi2
