@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from quantkit.errors import ModelError, OptionError
 from quantkit.graph.loading import ModelSource, load
@@ -19,9 +20,12 @@ from quantkit.quantizer.request import Request
 from quantkit.quantizer.static import quantize_static
 from quantkit.quantizer.target import Target
 
+if TYPE_CHECKING:
+    import torch
+
 
 def quantize(
-    model: ModelSource,
+    model: ModelSource | torch.nn.Module,
     calibration: Any = None,
     *,
     target: str = "native",
@@ -49,7 +53,12 @@ def quantize(
         raise OptionError(f"budget is {budget!r}; give a Budget, such as Budget(min_agreement=0.99).")
     if progress is not None and not callable(progress):
         raise OptionError(f"progress is {progress!r}; give a function of (stage, done, total).")
-    graph = _load_float(model)
+    if _is_torch_module(model):
+        from quantkit.quantizer.torch_export import export_module
+
+        graph, calibration = export_module(model, calibration)
+    else:
+        graph = _load_float(model)
     request = Request(
         graph=graph,
         original=[node.copy() for node in graph.nodes],
@@ -61,15 +70,16 @@ def quantize(
         budget=budget,
         progress=progress or (lambda stage, done, total: None),
     )
-    fold(graph, request.excluded)
+    fold(graph, request.excluded, depthwise_norms=options.per_channel and options.mode == "static")
     return quantize_static(request, calibration)
 
 
-def _load_float(model: ModelSource) -> Graph:
-    if any(kind.__module__.startswith("torch.nn") for kind in type(model).__mro__):
-        raise ModelError(
-            "This release takes no torch modules; export the module with torch.onnx.export first."
-        )
+def _is_torch_module(model: object) -> TypeGuard[torch.nn.Module]:
+    """Whoever has a module has imported torch, so there is no need to import it here."""
+    return isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def _load_float(model: Any) -> Graph:
     graph = load(model)
     if node := next((node for node in graph.nodes if "QuantizeLinear" in node.op_type), None):
         raise ModelError(
