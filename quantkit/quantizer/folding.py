@@ -14,26 +14,36 @@ from quantkit.graph.constants import fold_constants
 from quantkit.graph.inference import infer_types, upgrade_opset
 from quantkit.graph.model import Graph, Node
 from quantkit.graph.padding import spell_out_dilated_padding
-from quantkit.quantizer.linear import (
-    LINEAR,
-    Floats,
-    Linear,
-    channel_vector,
-    obstacle,
-    other_input,
-    per_row,
-    pinned_tensors,
-    sole_readers,
-)
+from quantkit.quantizer import idioms
+from quantkit.quantizer.affine import affine_of, fold_backwards, fold_forwards
+from quantkit.quantizer.linear import Linear, channel_vector, pinned_tensors
+from quantkit.quantizer.widening import widen_float16
 
 PER_CHANNEL_OPSET = 13
 
 
-def fold(graph: Graph, excluded: Collection[str]) -> None:
+def fold(graph: Graph, excluded: Collection[str], *, depthwise_norms: bool = False) -> None:
+    """`depthwise_norms` suits only weights with a scale for each channel, which store a gain exactly."""
     upgrade_opset(graph, PER_CHANNEL_OPSET)
     fold_constants(graph)
+    widen_float16(graph)
+    if idioms.fold_known_sizes(graph):
+        fold_constants(graph)
     spell_out_dilated_padding(graph)
-    for rewrite in (_drop_identities, _fold_pads, _normalize_gemms, _fold_scales_and_shifts):
+    rewrites = (
+        idioms.unflatten_softmax,
+        idioms.drop_nan_guards,
+        _drop_identities,
+        _fold_pads,
+        _normalize_gemms,
+        idioms.slice_single_indices,
+        idioms.merge_gated_shortcuts,
+        fold_backwards,
+        *((idioms.norms_as_convolutions, fold_backwards) if depthwise_norms else ()),
+        fold_forwards,
+        idioms.scale_after_products,
+    )
+    for rewrite in rewrites:
         rewrite(graph, excluded)
         graph.prune()
     infer_types(graph)
@@ -66,6 +76,8 @@ def _changes_nothing(node: Node, graph: Graph) -> bool:
         return not node.input(2) or not graph.constants.get(node.input(2), np.array(True)).any()
     if node.kind == "Cast":
         return bool(graph.type_of(node.inputs[0]).dtype == np.float32 == graph.type_of(node.outputs[0]).dtype)
+    if affine := affine_of(node, graph):
+        return affine.source == node.inputs[0] and affine.scale[0] == 1 and affine.shift[0] == 0
     return node.kind == "Identity"
 
 
@@ -157,54 +169,3 @@ def _plain_gemm(node: Node, graph: Graph) -> list[Node]:
         nodes.append(Node.make("Add", adder, [product, node.inputs.pop()], node.outputs))
         node.outputs = [product]
     return nodes
-
-
-def _fold_scales_and_shifts(graph: Graph, excluded: Collection[str]) -> None:
-    """Fold BatchNormalization, and arithmetic with one constant a channel, into the Conv or Gemm before."""
-    sole_reader, folded = sole_readers(graph), set()
-    for node in graph.nodes:
-        if node.kind not in LINEAR or node.kind == "MatMul" or obstacle(node, graph):
-            continue
-        linear = Linear(node)
-        while (after := sole_reader.get(linear.output)) and after.name not in excluded:
-            weights = linear.weights(graph)
-            with np.errstate(all="ignore"):
-                if not (affine := _affine(after, linear, graph)):
-                    break
-                scale, shift = affine
-                weights = weights * per_row(scale.astype(np.float32), weights)
-                bias = (linear.bias(graph) * scale + shift).astype(np.float32)
-            if not (np.isfinite(weights).all() and np.isfinite(bias).all()):
-                break
-            linear.replace(graph, weights, bias)
-            node.outputs, node.absorbed = after.outputs[:1], (*node.absorbed, after.name)
-            folded.add(after)
-    graph.nodes = [node for node in graph.nodes if node not in folded]
-
-
-def _affine(node: Node, linear: Linear, graph: Graph) -> tuple[Floats, Floats] | None:
-    """The scale and shift that `node` applies to each of the layer's channels, if that is all it does."""
-    shape = linear.weights(graph).shape
-    channels, rank = shape[0], len(shape)
-    if node.kind == "BatchNormalization":
-        values = [graph.constants.get(name, np.empty(0)).astype(np.float64) for name in node.inputs[1:]]
-        if (
-            node.get("training_mode", 0)
-            or any(node.outputs[1:])
-            or {v.shape for v in values} != {(channels,)}
-        ):
-            return None
-        gain, offset, mean, variance = values
-        scale = gain / np.sqrt(variance + node.get("epsilon", 1e-5))
-        return scale, offset - mean * scale
-    if node.kind not in ("Add", "Sub", "Mul", "Div"):
-        return None
-    operand = graph.constants.get(other_input(node.inputs, linear.output))
-    value, first = channel_vector(operand, channels, rank - 2, rank), node.inputs[0] == linear.output
-    if value is None or (node.kind == "Div" and not first):
-        return None
-    one, zero = np.ones(channels), np.zeros(channels)
-    difference = (one, -value) if first else (-one, value)
-    return {"Add": (one, value), "Sub": difference, "Mul": (value, zero), "Div": (one / value, zero)}[
-        node.kind
-    ]

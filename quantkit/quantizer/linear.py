@@ -1,4 +1,4 @@
-"""One view of Conv, Gemm and MatMul with constant weights."""
+"""One view of Conv, ConvTranspose, Gemm and MatMul with constant weights."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from quantkit.graph.model import Graph, Node
 
 Floats = NDArray[np.floating[Any]]
 
-LINEAR = ("Conv", "Gemm", "MatMul")
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+LINEAR = (*CONVOLUTIONS, "Gemm", "MatMul")
+VIEWS = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+MEASURES = ("Shape", "Size")
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,13 @@ class Linear:
         return int(self.node.get("group", 1))
 
     @property
+    def transposed(self) -> bool:
+        return self.node.kind == "ConvTranspose"
+
+    @property
     def channel_axis(self) -> int:
         """Of the input and the output."""
-        return 1 if self.node.kind == "Conv" else -1
+        return 1 if self.node.kind in CONVOLUTIONS else -1
 
     @property
     def stored_axis(self) -> int:
@@ -57,6 +64,12 @@ class Linear:
         if self.adder:
             return self.adder, 1 - self.adder.inputs.index(self.node.outputs[0])
         return None if self.node.kind == "MatMul" else (self.node, 2)
+
+    def rank(self, graph: Graph) -> int:
+        """Of the output; the least that it can have if the model does not say."""
+        if self.node.kind == "MatMul":
+            return graph.type_of(self.input).rank or 1
+        return self.weights(graph).ndim
 
     def window(self, graph: Graph) -> Window | None:
         return window_of(self.node, self.weights(graph).shape) if self.node.kind == "Conv" else None
@@ -96,7 +109,7 @@ def channel_vector(value: NDArray[Any] | None, channels: int, trailing: int, ran
 
 
 def obstacle(node: Node, graph: Graph) -> str | None:
-    """Why a Conv, Gemm or MatMul is no `Linear`, or None if it is one."""
+    """Why a node of a `LINEAR` kind is no `Linear`, or None if it is one."""
     weights, bias = graph.constants.get(node.inputs[1]), node.input(2)
     if weights is None or node.inputs[0] in graph.constants:
         return "its weights are not constant"
@@ -104,7 +117,9 @@ def obstacle(node: Node, graph: Graph) -> str | None:
         return f"it computes in {weights.dtype}, and only float32 is quantized"
     if not weights.size or not np.isfinite(weights).all():
         return "its weights are empty or not finite"
-    if node.kind != "Conv" and weights.ndim != 2:
+    if node.kind == "ConvTranspose" and node.get("group", 1) != 1:
+        return "ONNX cannot give each output channel of a grouped ConvTranspose a scale of its own"
+    if node.kind not in CONVOLUTIONS and weights.ndim != 2:
         return f"its weights have {weights.ndim} axes, and fc takes a matrix"
     if node.get("transA", 0) or node.get("alpha", 1) != 1 or (bias and node.get("beta", 1) != 1):
         return "its alpha, beta or transA cannot be folded"
@@ -126,8 +141,8 @@ def with_bias(
         return Linear(node)
     linear = Linear(node, after)
     bias = graph.constants.get(other_input(after.inputs, node.outputs[0]))
-    rank = graph.type_of(node.inputs[0]).rank or 1
-    return Linear(node) if channel_vector(bias, len(linear.weights(graph)), 0, rank) is None else linear
+    is_bias = channel_vector(bias, len(linear.weights(graph)), 0, linear.rank(graph)) is not None
+    return linear if is_bias else Linear(node)
 
 
 def other_input(pair: Sequence[str], known: str) -> str:
@@ -139,9 +154,10 @@ def pinned_tensors(graph: Graph) -> set[str]:
     return {*graph.outputs, *(name for node in graph.nodes for name in node.captured)}
 
 
-def sole_readers(graph: Graph) -> dict[str, Node]:
-    """The one node that reads each tensor, for the tensors that nothing else needs."""
+def sole_readers(graph: Graph, ignoring: Collection[str] = ()) -> dict[str, Node]:
+    """The one node that reads each tensor, where nothing else needs it but the kinds in `ignoring`."""
     pinned = pinned_tensors(graph)
-    return {
-        name: nodes[0] for name, nodes in graph.consumers().items() if len(nodes) == 1 and name not in pinned
+    readers = {
+        name: [n for n in nodes if n.kind not in ignoring] for name, nodes in graph.consumers().items()
     }
+    return {name: nodes[0] for name, nodes in readers.items() if len(nodes) == 1 and name not in pinned}

@@ -1,17 +1,23 @@
-"""Which nodes become int8, and where values are rounded."""
+"""Which nodes become int8, and where values are rounded.
+
+Products are what int8 is for. Any other layer is kept only where it saves a trip to float and back.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from quantkit.backends import operators as ops
-from quantkit.graph.attributes import clip_of
-from quantkit.graph.model import Graph, Node
-from quantkit.quantizer.layers import Layer, candidate
-from quantkit.quantizer.linear import other_input, pinned_tensors, sole_readers
+from quantkit.graph.model import Graph
+from quantkit.quantizer.candidates import Candidates
+from quantkit.quantizer.fusion import Fuser
+from quantkit.quantizer.layers import Layer
+from quantkit.quantizer.linear import VIEWS, pinned_tensors, sole_readers
 from quantkit.quantizer.target import Target
+
+_MOVES = (*VIEWS, "Concat", "Slice", "Split", "Identity")
 
 
 @dataclass(frozen=True)
@@ -19,12 +25,14 @@ class Plan:
     """`rounded` maps each tensor that gets a Q to the tensor whose values decide its encoding.
 
     A `sealed` tensor exists only in int8, so that float nodes, too, read its rounded values.
+    `excluded` names those of the `float_nodes` that the user or a budget asked for.
     """
 
     layers: list[Layer]
     rounded: dict[str, str]
     sealed: set[str]
     float_nodes: dict[str, str]
+    excluded: list[str] = field(default_factory=list)
 
     @cached_property
     def observed(self) -> list[str]:
@@ -40,51 +48,30 @@ def place(graph: Graph, target: Target, excluded: Mapping[str, str]) -> Plan:
     return _Placer(graph, target, excluded).plan()
 
 
-def shape_arithmetic(graph: Graph) -> set[Node]:
-    """The nodes that compute with sizes alone, and so are neither int8 nor float."""
-    sizes, nodes = set(graph.constants), set()
-    for node in graph.nodes:
-        integral = all((dtype := graph.type_of(name).dtype) and dtype.kind in "iu" for name in node.outputs)
-        if node.kind in ("Shape", "Size") or (integral and sizes.issuperset(node.reads)):
-            sizes.update(node.outputs)
-            nodes.add(node)
-    return nodes
-
-
 class _Placer:
     def __init__(self, graph: Graph, target: Target, excluded: Mapping[str, str]) -> None:
         self.graph, self.target, self.excluded = graph, target, excluded
-        self.sole_reader, self.pinned = sole_readers(graph), pinned_tensors(graph)
-        self.layers: list[Layer] = []
-        self.reasons: dict[str, str] = {}
+        self.sole_reader, self.inputs = sole_readers(graph), set(graph.inputs)
+        self.fuser = Fuser(graph, target)
+        found = Candidates(graph, target, excluded)
+        self.layers, self.reasons = found.layers, found.reasons
+        self.rounded_anyway = {layer.inputs[0] for layer in self.layers if layer.linear}
 
     def plan(self) -> Plan:
-        self._find_candidates()
+        x = self.target.placeholder
+        no_way = self.target.objection(ops.Quantize(encoding=x)) or self.target.objection(
+            ops.Dequantize(encoding=x)
+        )
+        self.layers = [layer for layer in self.layers if self._keep(layer, no_way)]
         self._drop_those_fed_in_float()
         self._drop_those_read_in_float()
         self._fuse()
-        sealed = [layer.output for layer in self.layers if not self._can_end_in_float(layer)]
+        sealed = [
+            name for layer in self.layers if not self._can_end_in_float(layer) for name in layer.outputs
+        ]
         rounded = [*(name for layer in self.layers for name in layer.inputs), *sealed]
-        return Plan(self.layers, self._share_encodings(rounded), set(sealed), self.reasons)
-
-    def _find_candidates(self) -> None:
-        taken, x = shape_arithmetic(self.graph), self.target.placeholder
-        no_entry = self.target.objection(ops.Quantize(encoding=x))
-        no_exit = self.target.objection(ops.Dequantize(encoding=x))
-        for node in self.graph.nodes:
-            if node in taken:
-                continue
-            layer = self.excluded.get(node.name) or candidate(
-                node, self.graph, self.target, self.sole_reader, self.excluded
-            )
-            if isinstance(layer, str):
-                self.reasons[node.name] = layer
-                continue
-            taken.update(layer.nodes)
-            # A clip that is fused needs no kernel, so those left over are judged last.
-            judged = None if isinstance(layer.op, ops.Requantize) else layer.op
-            if self._keep(layer, (judged and self.target.objection(judged)) or no_entry or no_exit):
-                self.layers.append(layer)
+        asked = [name for name in self.reasons if name in self.excluded]
+        return Plan(self.layers, self._share_encodings(rounded), set(sealed), self.reasons, asked)
 
     def _keep(self, layer: Layer, objection: str | None) -> bool:
         if objection:
@@ -92,96 +79,103 @@ class _Placer:
         return not objection
 
     def _drop_those_fed_in_float(self) -> None:
-        """A layer without weights is too cheap to be worth the error of rounding its inputs."""
-        inputs, kept = set(self.graph.inputs), []
-        integer: set[str] = set()
-        rounded_anyway = {layer.inputs[0] for layer in self.layers if layer.linear}
+        """A layer without weights is not worth the error of rounding its inputs; one may be a mask."""
+        integer, kept = set[str](), []
+        probabilities = self._probabilities()
         for layer in self.layers:
-            if isinstance(layer.op, ops.Add):
-                # Anything else that is added may be a mask, whose range would swamp the sum.
-                fed = all(name in integer or name in rounded_anyway for name in layer.inputs)
+            at_hand = [name in integer or name in self.rounded_anyway for name in layer.inputs]
+            if isinstance(layer.op, ops.Add | ops.Mul):
+                fed = all(at_hand)
+            elif isinstance(layer.op, ops.MatMul):
+                others = (name for name, known in zip(layer.inputs, at_hand, strict=True) if not known)
+                fed = all(name in probabilities or name in self.inputs for name in others)
+            elif isinstance(layer.op, ops.Lookup | ops.Slice):
+                fed = (
+                    layer.inputs[0] in integer
+                )  # A model's input may be of a far wider range than these use.
             else:
-                fed = bool(layer.linear) or any(name in integer or name in inputs for name in layer.inputs)
-            if self._keep(layer, None if fed else "its input is computed in float"):
+                fed = any(name in integer or name in self.inputs for name in layer.inputs)
+            if self._keep(
+                layer, None if fed or layer.linear or layer.table else "its input is computed in float"
+            ):
                 kept.append(layer)
-                integer.add(layer.output)
+                integer.update(() if layer.table else layer.outputs)
         self.layers = kept
 
+    def _probabilities(self) -> set[str]:
+        """Attention's weights, which lie between 0 and 1 whatever the mask was."""
+        found = set[str]()
+        for node in self.graph.nodes:
+            if node.kind == "Softmax" or (
+                node.kind in (*VIEWS, "Where") and not found.isdisjoint(node.inputs)
+            ):
+                found.add(node.outputs[0])
+        return found
+
     def _drop_those_read_in_float(self) -> None:
-        """Nor is it worth rounding a value only to move it, least of all into a model's output."""
-        makers = {layer.output: layer for layer in self.layers}
-        inputs, kept = set(self.graph.inputs), []
-        wanted: set[str] = set()
+        """Nor is it worth rounding a value for a float reader, least of all into a model's output."""
+        makers = {name: layer for layer in self.layers for name in layer.outputs}
+        shown, wanted, kept = self._shown(), set[str](), []
         for layer in reversed(self.layers):
-            if isinstance(layer.op, ops.Add):
-                worthwhile = layer.output in wanted or all(n in makers or n in inputs for n in layer.inputs)
-            elif not layer.only_moves_values or self._fusable_clip(layer, makers.get(layer.inputs[0])):
+            is_wanted = wanted.issuperset(layer.outputs)
+            if isinstance(layer.op, ops.Requantize) and self.fuser.takes_clip(makers.get(layer.inputs[0])):
                 worthwhile = True
-            else:
+            elif layer.only_moves_values:
                 shrinks = isinstance(layer.op, ops.MaxPool)
-                worthwhile = layer.output not in self.pinned and (shrinks or layer.output in wanted)
+                worthwhile = shown.isdisjoint(layer.outputs) and (shrinks or is_wanted)
+            else:
+                worthwhile = is_wanted or self._is_worthwhile_alone(layer, makers)
             if self._keep(layer, None if worthwhile else "its result is needed in float"):
                 kept.append(layer)
-                if layer.output in wanted or not isinstance(layer.op, ops.Requantize):
+                if is_wanted or not isinstance(layer.op, ops.Requantize):
                     wanted.update(layer.inputs)
         self.layers = kept[::-1]
 
-    def _fusable_clip(self, layer: Layer, maker: Layer | None) -> bool:
-        return (
-            isinstance(layer.op, ops.Requantize)
-            and layer.inputs[0] in self.sole_reader
-            and maker is not None
-            and isinstance(maker.op, ops.Weighted | ops.Add)
-        )
+    def _shown(self) -> set[str]:
+        """The tensors whose very values leave the model."""
+        shown = pinned_tensors(self.graph)
+        for node in reversed(self.graph.nodes):
+            if node.kind in _MOVES and not shown.isdisjoint(node.outputs):
+                shown.update(node.inputs)
+        return shown
+
+    def _is_worthwhile_alone(self, layer: Layer, makers: Mapping[str, Layer]) -> bool:
+        """For a layer that computes, and that only float nodes read."""
+        if isinstance(layer.op, ops.Add):
+            # A transformer's residual stream fails this, and stays in float from end to end.
+            spare = [n for n in layer.inputs if n not in self.rounded_anyway]
+            made = all(name in makers or name in self.inputs for name in layer.inputs)
+            fusable = all(
+                name in self.sole_reader and name in makers and makers[name].linear for name in spare
+            )
+            return made and fusable and len(spare) < 2 and self._can_end_in_float(layer)
+        if isinstance(layer.op, ops.AvgPool):
+            # The mean of a decomposed LayerNorm looks like a pool.
+            return layer.nodes[0].kind != "ReduceMean" or self.graph.type_of(layer.output).rank != 3
+        return isinstance(layer.op, ops.Weighted | ops.MatMul | ops.Gather)
 
     def _fuse(self) -> None:
-        """Join each conv or fc to its residual add, and both to the clip that follows."""
-        makers: dict[str, Layer] = {}
-        kept = []
-        for layer in self.layers:
-            if host := self._host(layer, makers):
-                del makers[host.output]
-                host.inputs += [name for name in layer.inputs if name != host.output]
-                host.nodes += layer.nodes
-                makers[host.output] = host
-            elif not isinstance(layer.op, ops.Requantize) or self._keep(
-                layer, self._lone_clip(layer, makers)
-            ):
-                makers[layer.output] = layer
-                kept.append(layer)
-        position = {node: index for index, node in enumerate(self.graph.nodes)}
-        self.layers = sorted(kept, key=lambda layer: position[layer.nodes[-1]])
+        fuser, ends = self.fuser, {layer.nodes[-1]: layer for layer in self.layers}
+        made = {name for layer in self.layers for name in layer.outputs}
+        for node in self.graph.nodes:
+            if layer := ends.get(node):
+                if not fuser.join(layer) and self._keep(layer, self._lone_clip(layer, made)):
+                    fuser.makers[layer.output] = layer
+            elif node.name in self.reasons and node.name not in self.excluded and fuser.join_float(node):
+                del self.reasons[node.name]
+        self.layers = list(fuser.makers.values())
 
-    def _lone_clip(self, layer: Layer, makers: Mapping[str, Layer]) -> str | None:
-        assert layer.op is not None
-        if layer.inputs[0] not in makers or layer.output in self.pinned:
+    def _lone_clip(self, layer: Layer, made: set[str]) -> str | None:
+        if not isinstance(layer.op, ops.Requantize):
+            return None
+        if layer.inputs[0] not in made or layer.output in self.graph.outputs:
             return "its input is computed in float"
         return self.target.objection(layer.op)
-
-    def _host(self, layer: Layer, makers: Mapping[str, Layer]) -> Layer | None:
-        hosts = [makers[name] for name in layer.inputs if name in makers and name in self.sole_reader]
-        hosts = [host for host in hosts if not clip_of(host.nodes[-1], self.graph)]
-        if isinstance(layer.op, ops.Add):
-            # Of two convs, the one with the shorter path from the fork is the shortcut.
-            hosts = [
-                host for host in hosts if self._takes_residual(host, other_input(layer.inputs, host.output))
-            ]
-            return max(hosts, key=lambda host: host.inputs[0] in self.sole_reader, default=None)
-        return next((host for host in hosts if self._fusable_clip(layer, host)), None)
-
-    def _takes_residual(self, host: Layer, residual: str) -> bool:
-        if not isinstance(host.op, ops.Weighted) or len(host.inputs) > 1:
-            return False
-        own, other = (self.graph.type_of(name).shape or () for name in (host.output, residual))
-        sizes = zip(reversed(own), reversed(other), strict=False)
-        is_broadcast = 0 < len(own) < len(other) or any(mine == 1 != theirs for mine, theirs in sizes)
-        return not is_broadcast and not self.target.objection(host.op, residual=self.target.activations)
 
     def _can_end_in_float(self, layer: Layer) -> bool:
         if layer.only_moves_values or layer.op is None:
             return False
-        residual = {"residual": self.target.activations} if layer.linear and layer.inputs[1:] else {}
-        return not self.target.objection(layer.op, output="float32", **residual)
+        return bool(layer.table) or not self.target.objection(layer.op, output="float32")
 
     def _share_encodings(self, tensors: list[str]) -> dict[str, str]:
         """Layers that only move values are plain copies if both sides have one encoding."""
@@ -189,9 +183,10 @@ class _Placer:
         private = set(source)  # Tensors whose encoding matters to no reader but their own.
         for layer in self.layers:
             if layer.keeps_encoding:
-                source[layer.output] = source[layer.inputs[0]]
-                if layer.inputs[0] not in private or layer.inputs[0] not in self.sole_reader:
-                    private.discard(layer.output)
+                source |= dict.fromkeys(layer.outputs, source[layer.inputs[0]])
+                whole = not isinstance(layer.op, ops.Slice)
+                if not (whole and layer.inputs[0] in private and layer.inputs[0] in self.sole_reader):
+                    private.difference_update(layer.outputs)
         joined: dict[str, str] = {}
         for layer in reversed(self.layers):
             if isinstance(layer.op, ops.Concat):

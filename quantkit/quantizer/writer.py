@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from quantkit.backends.encoding import Encoding
 from quantkit.graph.model import Graph, Node
-from quantkit.quantizer.linear import Floats, Linear, pinned_tensors
+from quantkit.quantizer.layers import Layer
+from quantkit.quantizer.linear import MEASURES, Floats, Linear, pinned_tensors
 from quantkit.quantizer.placement import Plan
+from quantkit.quantizer.tables import TableWriter
 from quantkit.quantizer.weights import IntegerWeights
 
 
@@ -22,11 +24,19 @@ def write_qdq(
     return _Writer(graph, plan, encodings).write(weights)
 
 
+def _rounded_inputs(node: Node, layer: Layer | None) -> list[str]:
+    if layer is None:
+        # Sizes come from the rounded tensor, so that the float one need not exist.
+        return node.inputs if node.kind in MEASURES else []
+    return [name for name in layer.inputs if name != layer.float_residual or node is layer.nodes[0]]
+
+
 class _Writer:
     def __init__(self, graph: Graph, plan: Plan, encodings: Mapping[str, Encoding]) -> None:
         self.graph, self.plan, self.encodings = graph.copy(), plan, encodings
         self.copies = dict(zip(graph.nodes, self.graph.nodes, strict=True))
         self.pinned = pinned_tensors(graph)
+        self.tables = TableWriter(self.graph)
         self.nodes: list[Node] = []
         self.dequantized: dict[str, str] = {}
         self.parameters: dict[str, list[str]] = {}
@@ -38,8 +48,7 @@ class _Writer:
             self._round(name, name)
         for original, node in self.copies.items():
             layer = layers.get(original)
-            # Sizes come from the rounded tensor, so that the float one need not exist.
-            reads_rounded = layer.inputs if layer else node.inputs if node.kind in ("Shape", "Size") else ()
+            reads_rounded = _rounded_inputs(original, layer)
             node.inputs = [
                 self.dequantized.get(name, name)
                 if name in reads_rounded or name in self.plan.sealed
@@ -48,7 +57,7 @@ class _Writer:
             ]
             if layer and layer.linear and original is layer.linear.node and layer.name in weights:
                 self._store_weights(layer.linear, weights[layer.name])
-            self.nodes.append(node)
+            self.nodes += self.tables.nodes(node, layer.table) if layer and layer.table else [node]
             for index, name in enumerate(original.outputs):
                 if name in self.plan.sealed and name in self.pinned:
                     node.outputs[index] = self.graph.fresh_name(f"{name}_unrounded")
