@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 import numpy as np
@@ -34,7 +36,10 @@ class Plugin(Protocol):
 class PluginBackend(StepwiseBackend):
     def __init__(self, name: str, plugin: Plugin) -> None:
         self.name, self._plugin = name, plugin
-        self._features = frozenset(plugin.probe())
+        found = plugin.probe()
+        self._features = frozenset(found or ())
+        if isinstance(found, str) or not all(isinstance(feature, str) for feature in self._features):
+            raise TypeError(f"its probe must list the names of features, but gave {found!r}")
 
     def features(self) -> frozenset[str]:
         return self._features
@@ -61,14 +66,26 @@ def _outcome(run: Callable[[list[NDArray[Any]], Done], Any], inputs: list[NDArra
     outcomes: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
 
     def done(output: Any = None, error: Any = None) -> None:
-        outcomes.put((None if output is None else np.array(output), error))
+        if output is None and error is None:
+            error = "it completed with neither an output nor an error"
+        try:
+            outcomes.put((np.array(output), error))  # A copy: the plug-in may reuse its buffer.
+        except Exception as problem:
+            outcomes.put((None, problem))
 
     # If the plug-in's thread dies, nothing refers to the callback any more, and waiting would never end.
     weakref.finalize(done, outcomes.put, (None, "it dropped its completion callback without calling it"))
     if (output := run(inputs, done)) is not None:
         return output
     del done
-    output, error = outcomes.get()
+    output, error = _first(outcomes)
     if error is not None:
         raise error if isinstance(error, Exception) else RuntimeError(str(error))
     return output
+
+
+def _first(outcomes: SimpleQueue[tuple[Any, Any]]) -> tuple[Any, Any]:
+    while True:
+        with suppress(Empty):
+            return outcomes.get(timeout=1)
+        gc.collect()  # A dropped callback may sit in a cycle, as in the traceback of a failed future.

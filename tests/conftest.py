@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from importlib import import_module
 
 import pytest
@@ -103,3 +105,16 @@ def python(pytestconfig):
         return done.stdout.strip()
 
     return run
+
+
+@pytest.fixture
+def remove_rows(monkeypatch):
+    """Takes the kernels whose ids match any of the patterns out of the matrix, for the test's duration."""
+    matrix = qk.capabilities()
+
+    def remove(*patterns):
+        kept = [row for row in matrix.tables.kernels if not any(fnmatchcase(row.id, p) for p in patterns)]
+        assert len(kept) < len(matrix.tables.kernels)
+        monkeypatch.setattr(matrix, "tables", replace(matrix.tables, kernels=tuple(kept)))
+
+    return remove

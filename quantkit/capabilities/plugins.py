@@ -26,9 +26,11 @@ def load_plugin(tables: Tables, entry: EntryPoint) -> tuple[Tables, PluginBacken
         plugin = entry.load()
         if plugin.api_version != API_VERSION:
             raise ValueError(f"it has api_version {plugin.api_version!r}, and quantkit speaks {API_VERSION}")
+        if not isinstance(plugin.matrix, str):
+            raise TypeError(f"its matrix must be YAML text, not {type(plugin.matrix).__name__}")
         tables = add_plugin(tables, name, plugin.matrix)
         claimed = {row.id for row in tables.kernels if row.backend == name}
-        if lacking := sorted(claimed - set(plugin.kernels)):
+        if lacking := sorted(kernel for kernel in claimed if not callable(plugin.kernels.get(kernel))):
             raise ValueError(f"its matrix claims {', '.join(lacking)}, which it lacks")
         return tables, PluginBackend(name, plugin)
     except (Exception, SystemExit) as error:

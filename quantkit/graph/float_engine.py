@@ -17,7 +17,7 @@ import onnx
 
 from quantkit.backends.cores import available_cores
 from quantkit.errors import DataError, KernelError, ModelError
-from quantkit.graph.model import Graph, Node
+from quantkit.graph.model import Graph, Node, bodies
 from quantkit.graph.padding import spell_out_dilated_padding
 from quantkit.graph.saving import assemble, external_tensor, fits_in_proto, split_by_size
 from quantkit.graph.tensors import TensorType
@@ -66,6 +66,8 @@ class FloatEngine:
         spell_out_dilated_padding(self._part)
         self._threads, self._optimize = threads or available_cores(), optimize
         self._quick_up_to = -1
+        # How long a loop takes depends on the values of its inputs, not on their size.
+        self._quick_seconds = 0 if any(any(bodies(n.attributes.values())) for n in chosen) else _QUICK_SECONDS
         self._open()
 
     def __call__(self, feeds: Mapping[str, Any]) -> list[Any]:
@@ -83,7 +85,7 @@ class FloatEngine:
             if type(error).__name__ == "InvalidArgument" or "shape" in str(error).lower():
                 raise DataError(f"The inputs do not fit the model: {error}", backend="float") from error
             raise KernelError(f"The float engine failed: {error}", backend="float") from error
-        quick = time.monotonic() - start < _QUICK_SECONDS
+        quick = time.monotonic() - start < self._quick_seconds
         self._quick_up_to = max(size, self._quick_up_to) if quick else min(size - 1, self._quick_up_to)
         return list(results)
 

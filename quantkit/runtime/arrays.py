@@ -35,9 +35,14 @@ def as_host_array(value: Any, subject: str, backend: str, policy: FallbackPolicy
         return value.toarray()
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            array = np.from_dlpack(value.detach() if hasattr(value, "detach") else value)
+            array = np.from_dlpack(_exportable(value))
         else:
             array = np.asarray(value)
     except Exception as error:
         raise DataError(f"Cannot read {subject} as an array ({error}); pass a NumPy array.") from error
     return array if array.flags.aligned else array.copy(order="K")
+
+
+def _exportable(tensor: Any) -> Any:
+    """DLPack has no room for torch's gradients, nor for its flag that all values are negated."""
+    return tensor.detach().resolve_neg() if hasattr(tensor, "resolve_neg") else tensor

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
@@ -11,6 +13,8 @@ from typing import Generic, TypeVar
 from quantkit.errors import KernelError, QuantkitError
 
 T = TypeVar("T")
+
+_THREAD_NAME = "quantkit-submit"
 
 
 class CancelledRunError(QuantkitError):
@@ -29,13 +33,18 @@ class Worker:
         self, work: Callable[[], T], on_complete: Callable[[T | None, QuantkitError | None], object] | None
     ) -> Future[T]:
         job = _Job(work, on_complete)
-        # A forked child inherits the executor but not its thread.
-        executor = self._executors.get(os.getpid()) or self._executors.setdefault(
-            os.getpid(), ThreadPoolExecutor(1, "quantkit")
-        )
-        future = executor.submit(job.run)
+        future = self._executor().submit(job.run)
         future.add_done_callback(job.report_cancellation)
         return future
+
+    def _executor(self) -> ThreadPoolExecutor:
+        if threading.current_thread().name.startswith(_THREAD_NAME):
+            # A callback that waited for a run queued behind itself would wait for ever.
+            return ThreadPoolExecutor(1, _THREAD_NAME)
+        # A forked child inherits the executor but not its thread.
+        return self._executors.get(os.getpid()) or self._executors.setdefault(
+            os.getpid(), ThreadPoolExecutor(1, _THREAD_NAME)
+        )
 
 
 class _Job(Generic[T]):
@@ -50,6 +59,8 @@ class _Job(Generic[T]):
         work, self._work = self._work, None  # The future outlives the run, and must not hold its inputs.
         assert work is not None
         try:
+            if _is_exiting_on_ctrl_c():
+                raise CancelledRunError("The program was interrupted before the run started.")
             result = work()
         except QuantkitError as error:
             self._complete(None, error)
@@ -73,3 +84,8 @@ class _Job(Generic[T]):
                 self._on_complete(result, error)
         except BaseException:
             logging.getLogger("quantkit").exception("on_complete raised; the future is not affected")
+
+
+def _is_exiting_on_ctrl_c() -> bool:
+    """Python finishes every queued job before it exits, even then. A prompt outlives the interrupt."""
+    return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
