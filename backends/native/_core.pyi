@@ -7,7 +7,7 @@ _Attributes = dict[str, float | NDArray[Any]]
 _View = tuple[int, int, int, Sequence[int], Sequence[int]]  # Buffer, offset, item size, shape, strides.
 
 class StepError(Exception):
-    args: tuple[int, str, bool]  # The step, the message, and whether an input was not finite.
+    args: tuple[int, str, bool]  # The step, the message, and whether the input's values are at fault.
 
 class Kernel: ...
 

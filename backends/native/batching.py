@@ -15,7 +15,10 @@ _CACHED_BYTES = 512 << 10
 _REUSE = 64
 """Multiplications for each weight, below which a slice would wait for its weights to arrive from memory."""
 
-_SAMPLEWISE = (ops.Conv, ops.MaxPool, ops.AvgPool, ops.Add, ops.Requantize, Reshape)
+_SAMPLEWISE = (
+    ops.Conv, ops.ConvTranspose, ops.MaxPool, ops.AvgPool, ops.Resize,
+    ops.Add, ops.Mul, ops.Lookup, ops.Requantize, ops.Arithmetic, Reshape,
+)  # fmt: skip
 
 
 def slice_size(segment: Segment, shapes: Mapping[str, ops.Shape], threads: int) -> int | None:
@@ -48,8 +51,14 @@ def _keeps_samples_apart(call: Call, shapes: Mapping[str, ops.Shape]) -> bool:
             return perm[0] == 0
         case ops.Concat(axis=axis):
             return axis % rank != 0
+        case ops.Pad(pads=pads):
+            return pads[0] == (0, 0)
         case ops.Converting(encoding=encoding):
             return encoding.axis is None or encoding.axis % rank != 0
-        case ops.Fc():
+        case ops.Gated(gate=gate, axis=axis):
+            return gate.gain.size == 1 or axis % rank != 0
+        case ops.Fc() | ops.Softmax() | ops.LayerNorm() | ops.Reduce():
             return rank > 1
+        case ops.MatMul():
+            return rank > 2
     return isinstance(call.op, _SAMPLEWISE)

@@ -34,7 +34,7 @@ class Builder:
         self.call = 0
         """The index of the call that new steps belong to."""
         self.steps: list[Step] = []
-        self.constants: list[NDArray[np.float32]] = []
+        self.constants: list[NDArray[Any]] = []
         self._copier = copier
         self._first_constant = first_free_slot
 
@@ -47,7 +47,7 @@ class Builder:
     ) -> None:
         self.steps.append(Step(self.call, kernel, operands, attributes or {}, reusable))
 
-    def constant(self, values: NDArray[np.float32]) -> Tensor:
+    def constant(self, values: NDArray[Any]) -> Tensor:
         tensor = Tensor.dense(values.shape, values.itemsize, row_major(values.ndim))
         tensor.storage.slot = self._first_constant + len(self.constants)
         self.constants.append(np.array(values, order="C"))

@@ -21,6 +21,12 @@ from quantkit.backends.native.tensor import Order, Storage, Tensor, channels_las
 from quantkit.backends.views import Reshape, Transpose
 from quantkit.errors import DataError
 
+_WINDOWED = (ops.Conv, ops.ConvTranspose, ops.MaxPool, ops.AvgPool, ops.Resize)
+_ANY_LAYOUT = (
+    ops.Add, ops.Mul, ops.Lookup, ops.Requantize, ops.Converting, ops.Gated, ops.Arithmetic,
+    ops.Concat, ops.Pad, ops.Slice,
+)  # fmt: skip
+
 
 class Input(NamedTuple):
     shape: ops.Shape
@@ -43,7 +49,7 @@ class Plan:
     compiled: _core.Plan
     arena_size: int
     outputs: list[Output]
-    constants: list[NDArray[np.float32]]
+    constants: list[NDArray[Any]]
     call_of_step: list[int]
     largest_call: int
     """The one to name when memory runs out."""
@@ -151,38 +157,29 @@ def _packed_size(call: Call) -> int:
 
 
 def _feeds_window(segment: Segment) -> set[str]:
-    """The tensors that a conv or a pool reads, directly or through ops that keep the layout."""
+    """The tensors that a window slides over, directly or through ops that keep the layout."""
     names: set[str] = set()
     for call in reversed(segment.calls):
-        passes_on = call.output in names and not isinstance(call.op, Transpose | Reshape | ops.Fc)
-        if passes_on or isinstance(call.op, ops.Conv | ops.MaxPool | ops.AvgPool):
-            names.update(call.inputs)
+        if isinstance(call.op, _WINDOWED) or (call.output in names and isinstance(call.op, _ANY_LAYOUT)):
+            names.update(_read_by(call))
     return names
+
+
+def _read_by(call: Call) -> tuple[str, ...]:
+    """Further inputs lend only their shapes."""
+    return call.inputs[: len(call.op.in_dtypes)]
 
 
 def _dtypes(segment: Segment, inputs: Sequence[Input]) -> dict[str, str]:
     """The type of every tensor, or a `DataError` if a kernel would misread one."""
     dtypes = {name: str(x.dtype) for name, x in zip(segment.inputs, inputs, strict=True)}
     for call in segment.calls:
-        for name, expected in zip(call.inputs, _input_dtypes(call.op), strict=False):
+        for name, expected in zip(call.inputs, call.op.in_dtypes, strict=False):
             if dtypes[name] != expected:
                 message = f"At {describe(call)}: expected {expected} values, but got {dtypes[name]}."
                 raise DataError(message, node=call.node or None, backend="native")
         dtypes[call.output] = call.op.out_dtype
     return dtypes
-
-
-def _input_dtypes(op: ops.Op) -> tuple[str, ...]:
-    match op:
-        case ops.Quantize():
-            return ("float32",)
-        case ops.Compare():
-            return op.dtype, "float32"
-        case ops.Add(y=second) | ops.Weighted(residual=second) if second:
-            return op.dtype, second.dtype
-        case ops.Concat(parts=parts):
-            return tuple(part.dtype for part in parts)
-    return (op.dtype,)
 
 
 def _output_order(tensor: Tensor, *, batch_first: bool) -> Order:

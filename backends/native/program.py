@@ -7,11 +7,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from quantkit.backends.interface import Allocator, Array, Segment, blame
+from quantkit.backends.interface import Allocator, Array, Call, Segment, blame
 from quantkit.backends.memory import CACHED_SHAPES
 from quantkit.backends.native import _core
 from quantkit.backends.native.planner import Input, Plan, Planner
-from quantkit.backends.operators import Quantize
+from quantkit.backends.operators import Gather, Quantize
 from quantkit.errors import DataError
 
 
@@ -55,15 +55,10 @@ class NativeProgram:
         try:
             seconds = plan.compiled.run(arrays + outputs + plan.constants, arena, timed)
         except _core.StepError as error:
-            step, message, not_finite = error.args
+            step, message, bad_input = error.args
             call = self._calls[plan.call_of_step[step]]
-            if not_finite:
-                raise DataError(
-                    f"Input {call.inputs[0]!r} holds NaN or infinity, which int8 cannot; "
-                    "check the preprocessing."
-                ) from None
             with blame(call, "native"):
-                raise RuntimeError(message) from None
+                raise (_refusal(call) if bad_input else RuntimeError(message)) from None
         finally:
             self._arenas.append(arena)
         for index, (_, _, axes) in enumerate(plan.outputs):
@@ -77,3 +72,11 @@ class NativeProgram:
         except IndexError:
             return _core.Memory(size)
         return arena if arena.size >= size else _core.Memory(size)
+
+
+def _refusal(call: Call) -> DataError:
+    if isinstance(call.op, Gather):
+        return call.op.out_of_range()
+    return DataError(
+        f"Input {call.inputs[0]!r} holds NaN or infinity, which int8 cannot; check the preprocessing."
+    )

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from quantkit.backends import operators as ops
+from quantkit.backends.encoding import FLOAT
+from quantkit.backends.gate import CURVES
 from quantkit.backends.native import _core
 from quantkit.backends.native.builder import Attributes, Builder
 from quantkit.backends.native.lowering.site import (
@@ -18,7 +20,8 @@ from quantkit.backends.native.lowering.site import (
     geometry,
     pixels,
     reading,
-    rescaling,
+    stored_zero_point,
+    storing,
 )
 from quantkit.backends.native.tensor import Tensor, channels_last, row_major
 from quantkit.backends.window import Axis
@@ -30,21 +33,49 @@ def _rows(builder: Builder, x: Tensor) -> Tensor:
     return builder.reshaped(dense, (math.prod(x.shape[:-1]), 1, 1, x.shape[-1]))
 
 
+_STORED = {"uint8": 1, "int8": 1, "float32": 2, "int32": 3}
+"""The compiled code's `Stored`."""
+
+
 def _needs_clipping(op: ops.Weighted) -> bool:
     """False if saturation does the same: nothing is cut off, and every value converts to an int32."""
-    if op.out.is_float or op.bounds != op.out.bounds():
+    if op.out.is_float or op.bounds != op.out.bounds() or (op.residual and op.residual.is_float):
         return True
-    residual = 255 * abs(op.residual.multiplier_to(op.out)) if op.residual else 0
-    return not op.accumulator_bound * float(np.abs(op.multipliers).max()) + residual < 2**30
+    largest = op.accumulator_bound * float(np.abs(op.multipliers).max())
+    if op.residual:
+        largest += 255 * abs(op.residual.multiplier_to(op.out))
+    if op.gate:
+        gain, shift = (float(np.abs(values).max()) for values in op.gate.in_steps_of(op.out))
+        largest = max(largest, largest * gain + shift)
+    return not largest < 2**30
 
 
-def _layer(op: ops.Weighted, groups: int, axes: Sequence[Axis]) -> Attributes:
+def _gate(op: ops.Weighted) -> Attributes:
+    if not op.gate:
+        return {"gate_terms": 0}
+    limit, coefficients = CURVES[op.gate.curve]
+    gains, shifts = (np.full(op.out_channels, values) for values in op.gate.in_steps_of(op.out))
     return {
-        **rescaling(op),
+        "gate_terms": len(coefficients),
+        "gate_limit": limit,
+        "gate_coefficients": np.array(coefficients, np.float32),
+        "gains": gains,
+        "shifts": shifts,
+    }
+
+
+def layer_attributes(op: ops.Weighted, groups: int, axes: Sequence[Axis]) -> Attributes:
+    """All that the compiled `conv` and `depthwise` need. Of the `axes`, only what needs no input counts."""
+    sums = op.out.dtype == "int32"
+    return {
         **geometry(axes),
+        **storing(FLOAT if sums else op.out, op.clip),
         **reading("y", op.residual or op.x, op.out),
-        "residual": op.residual is not None,
-        "clips": _needs_clipping(op),
+        **_gate(op),
+        "x_zero_point": stored_zero_point(op.x),
+        "output": _STORED[op.out.dtype],
+        "residual": _STORED[op.residual.dtype] if op.residual else 0,
+        "clips": not sums and _needs_clipping(op),
         "groups": groups,
         "out_channels": op.out_channels,
         "group_inputs": op.weights.shape[1],
@@ -78,7 +109,7 @@ def conv(op: ops.Conv, prepare: Prepare, name: str = "conv") -> Lowered:
     window = op.window
     slides = zip(window.kernel, window.strides, window.dilations, strict=True)
     axes = [UNIT_AXIS._replace(kernel=k, stride=s, dilation=d) for k, s, d in slides]
-    kernel = prepare(name, _layer(op, op.groups, axes))
+    kernel = prepare(name, layer_attributes(op, op.groups, axes))
 
     def emit(site: Site) -> Tensor:
         out = site.output(channels_last(len(site.shape)))
@@ -92,5 +123,5 @@ def depthwise(op: ops.Conv, prepare: Prepare) -> Lowered:
 
 
 def fc(op: ops.Fc, prepare: Prepare) -> Lowered:
-    kernel = prepare("conv", _layer(op, 1, ()))
+    kernel = prepare("conv", layer_attributes(op, 1, ()))
     return lambda site: _emit_layer(site, kernel, site.output(row_major(len(site.shape))), _rows, ())

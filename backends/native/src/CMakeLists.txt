@@ -11,7 +11,7 @@ endfunction()
 
 add_objects(quantkit_kernels
   kernel.cpp memory.cpp plan.cpp team.cpp isa/detect.cpp
-  layers/conv.cpp layers/depthwise.cpp layers/layer.cpp layers/tiling.cpp)
+  layers/conv.cpp layers/depthwise.cpp layers/gathering.cpp layers/layer.cpp layers/tiling.cpp)
 add_subdirectory(ops)
 find_package(Threads REQUIRED)
 target_link_libraries(quantkit_kernels PUBLIC Threads::Threads)

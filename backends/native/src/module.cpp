@@ -90,7 +90,7 @@ void translate_step_error(const std::exception_ptr& thrown, void* type) {
     std::rethrow_exception(thrown);
   } catch (const StepError& error) {
     PyErr_SetObject(static_cast<PyObject*>(type),
-                    nb::make_tuple(error.step, error.what(), error.not_finite).ptr());
+                    nb::make_tuple(error.step, error.what(), error.bad_input).ptr());
   }
 }
 

@@ -23,10 +23,12 @@ struct Batching {
 
 struct StepError : std::runtime_error {
   StepError(Index step, const std::exception& cause)
-      : std::runtime_error(cause.what()), step(step), not_finite(dynamic_cast<const NotFinite*>(&cause)) {}
+      : std::runtime_error(cause.what()),
+        step(step),
+        bad_input(dynamic_cast<const NotFinite*>(&cause) || dynamic_cast<const std::out_of_range*>(&cause)) {}
 
   Index step;
-  bool not_finite;
+  bool bad_input;  // A value that is not finite, or an index outside its table.
 };
 
 class Plan {

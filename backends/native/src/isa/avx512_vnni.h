@@ -29,6 +29,10 @@ struct Isa {
 
   QK_INLINE static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
+  QK_INLINE static Floats clamp(Floats x, Floats low, Floats high) {
+    return _mm512_min_ps(_mm512_max_ps(x, low), high);
+  }
+
   QK_INLINE static Ints widen(const std::uint8_t* bytes, int count) {
     const bool whole = __builtin_constant_p(count) && count == kLanes;
     const __m128i loaded = whole ? load<Isa, __m128i>(bytes) : _mm_maskz_loadu_epi8(first(count), bytes);

@@ -23,6 +23,11 @@ struct Isa {
 
   QK_INLINE static Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
+  QK_INLINE static Floats clamp(Floats x, Floats low, Floats high) {
+    x = x > low ? x : low;
+    return x < high ? x : high;
+  }
+
   QK_INLINE static Ints widen(const std::uint8_t* bytes, int count) {
     const uint8x8_t loaded = vcreate_u8(load_first<Isa, std::uint32_t, kLanes>(bytes, count));
     return Ints(vmovl_u16(vget_low_u16(vmovl_u8(loaded))));

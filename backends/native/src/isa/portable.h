@@ -26,6 +26,11 @@ struct Isa {
     return c;
   }
 
+  QK_INLINE static Floats clamp(Floats x, Floats low, Floats high) {
+    x = x > low ? x : low;
+    return x < high ? x : high;
+  }
+
   QK_INLINE static Ints widen(const std::uint8_t* bytes, int count) {
     Ints lanes{};
     for (int lane = 0; lane < count; ++lane) lanes[lane] = bytes[lane];

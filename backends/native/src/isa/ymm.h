@@ -18,6 +18,10 @@ struct Ymm {
 
   QK_INLINE static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+  QK_INLINE static Floats clamp(Floats x, Floats low, Floats high) {
+    return _mm256_min_ps(_mm256_max_ps(x, low), high);
+  }
+
   QK_INLINE static Ints widen(const std::uint8_t* bytes, int count) {
     return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_first<Isa, long long, kLanes>(bytes, count))));
   }

@@ -1,7 +1,7 @@
 // Dense and grouped conv, and fc, which is a conv of one tap.
-#include <cstring>
+#include <optional>
 
-#include "layers/layer.h"
+#include "layers/gathering.h"
 #include "layers/tiling.h"
 
 namespace quantkit {
@@ -13,6 +13,8 @@ constexpr Index kResidentWeights = 160 << 10;
 constexpr Index kResidentInput = 320 << 10;
 // An item of this many multiplications takes a few microseconds, which hides the cost of handing it out.
 constexpr Index kItemWork = 1 << 20;
+// Finishing an output takes as long as this many multiplications.
+constexpr Index kEpilogueWork = 16;
 constexpr Index kGatheredBytes = 16 << 10;
 
 class Conv final : public Kernel {
@@ -50,126 +52,101 @@ class Conv final : public Kernel {
   std::vector<PackedPanel> panels;
 };
 
+// An item is one chunk of tiles against one set of panels.
 class ConvStep final : public Step {
  public:
   ConvStep(const Conv& conv, const Window& window, int threads)
-      : conv_(conv),
-        window_(window),
-        tiling_(conv.gathers
-                    ? Tiling::pointwise(window.output_pixels(), conv.dot.rows)
-                    : Tiling(window, {.rows = conv.dot.rows,
-                                      .skip_padding = conv.layer.input_zero_point == conv.dot.input_offset,
-                                      .join_taps = conv.layer.groups == 1})) {
-    divide_work(threads);
+      : conv_(conv), pixels_(window.output_pixels()) {
+    const Layer& layer = conv.layer;
+    const auto in_place = [](const Axis& axis) {
+      return axis.kernel == 1 && axis.stride == 1 && axis.before == 0 && axis.out == axis.size;
+    };
+    if (conv.gathers) {
+      gathering_.emplace(conv.dot, layer, window, conv.depth);
+    } else if (!in_place(window.y) || !in_place(window.x)) {
+      tiling_.emplace(window, Tiling::Options{.rows = conv.dot.rows,
+                                              .skip_padding = layer.input_zero_point == conv.dot.input_offset,
+                                              .join_taps = layer.groups == 1});
+    }
+    tiles_ = tiling_ ? std::ssize(tiling_->tiles) : divide_up(pixels_, conv.dot.rows);
+    divide_work(window, threads);
   }
 
   void run(Index item, std::uint8_t* const* data, std::uint8_t* scratch) const override {
     const Layer& layer = conv_.layer;
-    const Chunk& chunk = chunks_[item / panel_sets_];
-    const auto tiles = std::span(tiling_.tiles).subspan(chunk.tiles.begin, chunk.tiles.size());
+    const Range tiles = share(tiles_, chunks_, item / panel_sets_);
     const Range panels = share(std::ssize(conv_.panels), panel_sets_, item % panel_sets_);
     const Index panels_per_group = std::ssize(conv_.panels) / layer.groups;
+    const Range pixels = tiling_ ? Range{} : Range{first_pixel(tiles.begin), first_pixel(tiles.end)};
+    const Index quads = (tiling_ ? tiling_->taps_of(tiles) : tiles.size()) * conv_.quads_per_tap();
 
     ConvTask task;
     task.epilogue = layer.epilogue;
-    task.first_pixel = conv_.gathers ? tiles.front().pixels[0] : 0;
-    task.bytes_per_pixel = conv_.gathers ? conv_.depth : layer.groups * layer.group_inputs;
+    task.bytes_per_pixel = gathering_ ? conv_.depth : layer.groups * layer.group_inputs;
     task.quads_per_tap = conv_.quads_per_tap();
-    task.spans = tiling_.spans.data();
+    task.spans = tiling_ ? tiling_->spans.data() : nullptr;
     task.padding = conv_.padding.data();
     for (Index index = panels.begin; index < panels.end; ++index) {
-      if (index == panels.begin || index % panels_per_group == 0) {
-        task.input = data[1] + index / panels_per_group * layer.group_inputs;
-        if (conv_.gathers) {
-          gather(task.input, {task.first_pixel, tiles.back().pixels[0] + tiles.back().rows}, scratch);
-          task.input = scratch;
-        }
+      const Index group = index / panels_per_group;
+      if (!gathering_) {
+        task.input = data[1] + pixels.begin * task.bytes_per_pixel + group * layer.group_inputs;
+      } else if (index == panels.begin || index % panels_per_group == 0) {
+        gathering_->gather(data[1], group, pixels, scratch);
+        task.input = scratch;
       }
       const PackedPanel& packed = conv_.panels[index];
       task.panel = packed.panel();
-      task.destination = layer.destination(data, 0, packed.channels.begin);
+      task.destination = layer.destination(data, pixels.begin, packed.channels.begin);
       // Fetch the next panel at an even pace, so that it has just arrived when this one is done.
       task.prefetch = packed.end_address();
-      task.prefetch_step = std::min(kCacheLine, divide_up(packed.size(), chunk.quads));
-      for (const Tile& tile : tiles) conv_.dot.conv[tile.rows - 1][packed.vectors - 1](task, tile);
+      task.prefetch_step = std::min(kCacheLine, divide_up(packed.size(), quads + 1));
+      if (tiling_) {
+        for (const Tile& tile : std::span(tiling_->tiles).subspan(tiles.begin, tiles.size())) {
+          conv_.dot.conv[tile.rows - 1][packed.vectors - 1](task, tile);
+        }
+      } else {
+        in_even_tiles(pixels.size(), tiles.size(), [&](Index rows, Index first, Index count) {
+          conv_.dot.pointwise[rows - 1][packed.vectors - 1](task, first, count);
+        });
+      }
     }
   }
 
  private:
-  // An item is one chunk of tiles against one set of panels.
-  struct Chunk {
-    Range tiles;
-    Index quads;  // How often the innermost loop turns for each panel.
-  };
+  // Tiles differ in height by one at most.
+  Index first_pixel(Index tile) const {
+    return tile * conv_.dot.rows - tile * (tiles_ * conv_.dot.rows - pixels_) / tiles_;
+  }
 
-  void divide_work(int threads) {
-    const Index tiles = std::ssize(tiling_.tiles), panels = std::ssize(conv_.panels);
-    const Index weights = conv_.depth * conv_.layer.out_channels, rows = conv_.dot.rows;
-    const Index worthwhile = std::max<Index>(1, window_.output_pixels() * weights / kItemWork);
-    Index chunks;
-    if (conv_.gathers) {
-      const Index tiles_per_chunk = std::max<Index>(1, kGatheredBytes / (rows * conv_.depth));
-      chunks = divide_up(tiles, tiles_per_chunk);
-      scratch_size = std::min(tiles, tiles_per_chunk) * rows * conv_.depth;
-      panel_sets_ = std::min(panels, divide_up(std::min<Index>(threads, worthwhile), chunks));
-    } else if (weights <= kResidentWeights && tiles >= 16 * threads) {
-      chunks = std::min(worthwhile, tiles / 8);
+  void divide_work(const Window& window, int threads) {
+    const Layer& layer = conv_.layer;
+    const Index panels = std::ssize(conv_.panels), rows = conv_.dot.rows;
+    const Index work = checked_product(pixels_, (conv_.depth + kEpilogueWork) * layer.out_channels);
+    const Index worthwhile = std::max<Index>(1, work / kItemWork);
+    if (gathering_) {
+      const Index tiles_per_chunk = std::clamp<Index>(kGatheredBytes / (rows * conv_.depth), 1, tiles_);
+      chunks_ = divide_up(tiles_, tiles_per_chunk);
+      scratch_size = tiles_per_chunk * rows * conv_.depth + kCopySlack;
+      panel_sets_ = std::min(panels, divide_up(std::min<Index>(threads, worthwhile), chunks_));
+    } else if (conv_.depth * layer.out_channels <= kResidentWeights && tiles_ >= 16 * threads) {
+      chunks_ = std::min(worthwhile, tiles_ / 8);
       panel_sets_ = 1;
     } else {
-      const Index input = window_.images * window_.y.size * window_.x.size * conv_.layer.group_inputs;
+      const Index input = window.images * window.y.size * window.x.size * layer.group_inputs;
       panel_sets_ = std::min(panels, worthwhile);
-      chunks = divide_up(input, kResidentInput);
-      while (chunks * panel_sets_ < std::min<Index>(worthwhile, 2 * threads - 1)) ++chunks;
-      chunks = std::min(chunks, tiles);
+      chunks_ = divide_up(input, kResidentInput);
+      while (chunks_ * panel_sets_ < std::min<Index>(worthwhile, 2 * threads - 1)) ++chunks_;
+      chunks_ = std::min(chunks_, tiles_);
     }
-    items = chunks * panel_sets_;
-    for (Index index = 0; index < chunks; ++index) {
-      Chunk chunk{share(tiles, chunks, index), 1};
-      for (Index tile = chunk.tiles.begin; tile < chunk.tiles.end; ++tile) {
-        chunk.quads += tiling_.taps_of(tiling_.tiles[tile]) * conv_.quads_per_tap();
-      }
-      chunks_.push_back(chunk);
-    }
-  }
-
-  // Writes the window of each output pixel as one row of `depth` bytes.
-  void gather(const std::uint8_t* input, Range pixels, std::uint8_t* rows) const {
-    const Axis &y = window_.y, &x = window_.x;
-    const Range interior = x.interior();
-    for (Index pixel = pixels.begin; pixel < pixels.end;) {
-      const Index line = pixel / x.out, column = pixel % x.out;
-      const Index count = interior.contains(column) ? std::min(interior.end - column, pixels.end - pixel) : 1;
-      const Index image = line / y.out * y.size * x.size * conv_.layer.groups * conv_.layer.group_inputs;
-      gather_alike(input + image, line % y.out, column, count, rows + (pixel - pixels.begin) * conv_.depth);
-      pixel += count;
-    }
-  }
-
-  // The same for `count` neighbours, whose windows all meet the padding in the same way.
-  void gather_alike(const std::uint8_t* image, Index row, Index column, Index count,
-                    std::uint8_t* rows) const {
-    const Layer& layer = conv_.layer;
-    const Axis &y = window_.y, &x = window_.x;
-    const Range ys = y.taps(row), xs = x.taps(column);
-    const Index channels = layer.group_inputs, pixel_size = layer.groups * channels;
-    if (ys.size() * xs.size() < layer.taps()) std::memset(rows, layer.input_zero_point, count * conv_.depth);
-    const Index joined = layer.groups == 1 && x.dilation == 1 ? xs.size() : 1;
-    for (Index tap_y = ys.begin; tap_y < ys.end; ++tap_y) {
-      for (Index tap_x = xs.begin; tap_x < xs.end; tap_x += joined) {
-        const Index from =
-            (y.start(row) + tap_y * y.dilation) * x.size + x.start(column) + tap_x * x.dilation;
-        conv_.dot.copy_runs(image + from * pixel_size, x.stride * pixel_size,
-                            rows + (tap_y * x.kernel + tap_x) * channels, conv_.depth, joined * channels,
-                            count);
-      }
-    }
+    items = chunks_ * panel_sets_;
   }
 
   const Conv& conv_;
-  const Window window_;
-  const Tiling tiling_;
-  std::vector<Chunk> chunks_;
-  Index panel_sets_;
+  const Index pixels_;
+  // With neither, each output reads the input pixel of its own number.
+  std::optional<Gathering> gathering_;
+  std::optional<Tiling> tiling_;
+  Index tiles_, chunks_, panel_sets_;
 };
 
 std::unique_ptr<Step> Conv::bind(const Operands& operands, const Attributes& attributes, int threads) const {

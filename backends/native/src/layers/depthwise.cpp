@@ -119,9 +119,7 @@ class DepthwiseStep final : public Step {
     auto* tags = reinterpret_cast<Index*>(scratch + tags_at_);  // The row at which each slot's band starts.
     std::fill_n(tags, slots_, -1);
 
-    // Tiles of `narrow` pixels, the first `wide` of which have one more.
     const Index tiles = divide_up(columns.size(), dot.rows);
-    const Index narrow = columns.size() / tiles, wide = columns.size() % tiles;
 
     DepthwiseTask task;
     task.epilogue = layer.epilogue;
@@ -140,11 +138,11 @@ class DepthwiseStep final : public Step {
       }
       const PackedPanel& packed = phase.panels[panel];
       task.panel = packed.panel();
-      task.extras = packed.extras();
       task.destination =
           layer.destination(data, (image * y.out + row) * x.out + columns.begin, packed.channels.begin);
-      if (wide > 0) dot.depthwise[narrow][packed.vectors - 1](task, 0, wide);
-      dot.depthwise[narrow - 1][packed.vectors - 1](task, wide * (narrow + 1), tiles - wide);
+      in_even_tiles(columns.size(), tiles, [&](Index height, Index pixel, Index count) {
+        dot.depthwise[height - 1][packed.vectors - 1](task, pixel, count);
+      });
     }
   }
 

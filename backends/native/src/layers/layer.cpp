@@ -28,6 +28,28 @@ bool take_exact_part(std::int16_t* __restrict weights, std::int8_t* __restrict t
   return left != 0;
 }
 
+Epilogue read_epilogue(const Attributes& attributes) {
+  Epilogue epilogue{
+      .residual = static_cast<Stored>(attributes.integer("residual", 0, static_cast<int>(Stored::kFloats))),
+      .output = static_cast<Stored>(attributes.integer("output", 1, static_cast<int>(Stored::kSums))),
+      .clips = attributes.flag("clips"),
+      .residual_multiplier = attributes.real("y_multiplier"),
+      .residual_zero_point = static_cast<std::int32_t>(attributes.integer("y_zero_point", 0, 255)),
+      .zero_point = static_cast<std::int32_t>(attributes.integer("zero_point", 0, 255)),
+      .low = attributes.real("low"),
+      .high = attributes.real("high")};
+  Curve& curve = epilogue.curve;
+  curve.terms = static_cast<int>(attributes.integer("gate_terms", 0, Curve::kMaxTerms));
+  if (curve.terms > 0) {
+    curve.limit = attributes.real("gate_limit");
+    std::ranges::copy(attributes.array<float>("gate_coefficients", curve.terms), curve.coefficients);
+  }
+  const bool straight = curve.terms == 0 || (curve.terms == 1 && curve.limit * curve.coefficients[0] >= 0.5f);
+  epilogue.in_registers =
+      epilogue.output == Stored::kBytes && epilogue.residual != Stored::kFloats && straight;
+  return epilogue;
+}
+
 }  // namespace
 
 Layer::Layer(const Attributes& attributes)
@@ -37,23 +59,17 @@ Layer::Layer(const Attributes& attributes)
       out_channels(attributes.integer("out_channels", 1)),
       group_inputs(attributes.integer("group_inputs", 1)),
       input_zero_point(static_cast<std::uint8_t>(attributes.integer("x_zero_point", 0, 255))),
-      has_residual(attributes.flag("residual")),
-      epilogue{attributes.real("y_multiplier"),
-               static_cast<std::int32_t>(attributes.integer("y_zero_point", 0, 255)),
-               static_cast<std::int32_t>(attributes.integer("zero_point", 0, 255)),
-               attributes.real("low"),
-               attributes.real("high"),
-               attributes.flag("clips"),
-               attributes.flag("real_output")} {
+      epilogue(read_epilogue(attributes)) {
   require(out_channels % groups == 0, "the groups do not divide the output channels");
   require(checked_product(taps(), group_inputs) <= INT32_MAX, "a filter is too large");
 }
 
 Window Layer::place(const Operands& operands, const Attributes& attributes) const {
-  require(operands.size() == (has_residual ? 3 : 2), "a layer has the wrong number of operands");
-  const Window window =
-      Window::place(y, x, operands, attributes, groups * group_inputs, out_channels, item_size());
-  require(!has_residual || operands[2].is_dense(operands[0].shape, 1), "a residual must match the output");
+  require(operands.size() == (has_residual() ? 3 : 2), "a layer has the wrong number of operands");
+  const Window window = Window::place(y, x, operands, attributes, groups * group_inputs, out_channels,
+                                      size_of(epilogue.output));
+  require(!has_residual() || operands[2].is_dense(operands[0].shape, size_of(epilogue.residual)),
+          "a residual must match the output");
   return window;
 }
 
@@ -65,6 +81,10 @@ Weights::Weights(const Layer& layer, const Attributes& attributes)
       sign_bit_(attributes.flag("signed_weights") ? 0x80 : 0),
       values_(attributes.array<std::uint8_t>("weights", layer.out_channels * taps_ * inputs_)),
       zero_points_(attributes.array<std::int32_t>("weight_zero_points", layer.out_channels)) {
+  if (layer.has_gate()) {
+    gains = attributes.array<float>("gains", layer.out_channels);
+    shifts = attributes.array<float>("shifts", layer.out_channels);
+  }
   for (const Index zero_point : zero_points_) {
     require(Range{0, 256}.contains(zero_point + sign_bit_), "a weight's zero point is out of range");
   }
@@ -86,10 +106,11 @@ void Weights::centered(Index channel, std::int16_t* __restrict row) const {
 }
 
 std::vector<Range> split_channels(Index first, Index count, const DotKernels& dot) {
-  const Index vectors = divide_up(count, dot.lanes), panels = divide_up(vectors, dot.vectors);
   std::vector<Range> ranges;
-  for (Index panel = 0, begin = 0; panel < panels; ++panel) {
-    const Index end = std::min(count, begin + (vectors / panels + (panel < vectors % panels)) * dot.lanes);
+  for (Index begin = 0; begin < count;) {
+    // Full panels store whole cache lines, but a wide tile cut down to one vector would wait for its loads.
+    const bool leaves_one = dot.vectors > 2 && divide_up(count - begin, dot.lanes) == dot.vectors + 1;
+    const Index end = std::min(count, begin + (dot.vectors - leaves_one) * dot.lanes);
     ranges.push_back({first + begin, first + end});
     begin = end;
   }
@@ -102,9 +123,10 @@ PackedPanel::PackedPanel(const Layer& layer, const Weights& weights, Range chann
     : channels(channels),
       vectors(divide_up(channels.size(), dot.lanes)),
       width_(vectors * dot.lanes),
+      header_lines_(layer.has_gate() ? 4 : 2),
       quads_(taps * quads_per_tap),
       memory_(store.take(size())) {
-  // Each line of `words` is a bias, a multiplier or a quad, for all channels.
+  // Each line of `words` is one kind of constant or one quad, for all channels.
   std::uint8_t* const words = memory_.get();
   const Index depth = quads_ * kQuad, line = width_ * kQuad;
   if (channels.size() < width_) std::memset(words, 0, size());
@@ -119,13 +141,17 @@ PackedPanel::PackedPanel(const Layer& layer, const Weights& weights, Range chann
         weights.bias[channels.begin + lane] - total * (layer.input_zero_point - dot.input_offset);
     std::memcpy(words + lane * kQuad, &bias, kQuad);
     std::memcpy(words + line + lane * kQuad, &weights.multipliers[channels.begin + lane], kQuad);
+    if (layer.has_gate()) {
+      std::memcpy(words + 2 * line + lane * kQuad, &weights.gains[channels.begin + lane], kQuad);
+      std::memcpy(words + 3 * line + lane * kQuad, &weights.shifts[channels.begin + lane], kQuad);
+    }
     any_left |= take_exact_part(row, &taken[lane * depth], depth, dot.pairs_saturate);
   }
   constexpr Index kBlock = kCacheLine / kQuad;  // Transposing by blocks keeps both sides in cache.
   for (Index first = 0; first < quads_; first += kBlock) {
     for (Index lane = 0; lane < channels.size(); ++lane) {
       const std::int8_t* from = &taken[lane * depth];
-      std::uint8_t* to = words + 2 * line + lane * kQuad;
+      std::uint8_t* to = words + header_lines_ * line + lane * kQuad;
       for (Index quad = first, end = std::min(first + kBlock, quads_); quad < end; ++quad) {
         std::memcpy(to + quad * line, from + quad * kQuad, kQuad);
       }
@@ -164,10 +190,13 @@ Panel PackedPanel::panel() const {
   const Index line = width_ * kQuad;
   return {reinterpret_cast<const std::int32_t*>(words),
           reinterpret_cast<const float*>(words + line),
-          reinterpret_cast<const std::int8_t*>(words + 2 * line),
+          reinterpret_cast<const float*>(words + 2 * line),
+          reinterpret_cast<const float*>(words + 3 * line),
+          reinterpret_cast<const std::int8_t*>(words + header_lines_ * line),
           extra_weights_.data(),
           extra_quads_.data(),
           extra_quads_.empty() ? nullptr : extras_before_tap_.data(),
+          static_cast<int>(extras()),
           static_cast<int>(channels.size())};
 }
 

@@ -6,25 +6,28 @@
 
 namespace quantkit {
 
+constexpr Index size_of(Stored stored) { return stored == Stored::kBytes ? 1 : 4; }
+
 // The shape of a layer, and what happens to its sums.
 struct Layer {
   explicit Layer(const Attributes&);
 
   Index taps() const { return y.kernel * x.kernel; }
-  Index item_size() const { return epilogue.real_output ? sizeof(float) : 1; }
+  bool has_residual() const { return epilogue.residual != Stored::kNothing; }
+  bool has_gate() const { return epilogue.curve.terms > 0; }
 
   // The operands are the output, the input, and perhaps a residual.
   Window place(const Operands&, const Attributes&) const;
 
   Destination destination(std::uint8_t* const* data, Index pixel, Index channel) const {
     const Index offset = pixel * out_channels + channel;
-    return {data[0] + offset * item_size(), has_residual ? data[2] + offset : nullptr, out_channels};
+    return {data[0] + offset * size_of(epilogue.output),
+            has_residual() ? data[2] + offset * size_of(epilogue.residual) : nullptr, out_channels};
   }
 
   Slide y, x;
   Index groups, out_channels, group_inputs;
   std::uint8_t input_zero_point;
-  bool has_residual;
   Epilogue epilogue;
 };
 
@@ -37,7 +40,7 @@ class Weights {
   void centered(Index channel, std::int16_t* row) const;
 
   std::span<const std::int32_t> bias;
-  std::span<const float> multipliers;
+  std::span<const float> multipliers, gains, shifts;  // The last two only with a gate.
 
  private:
   Index taps_, inputs_;
@@ -46,8 +49,16 @@ class Weights {
   std::span<const std::int32_t> zero_points_;
 };
 
-// Cuts `count` channels, from `first` on, into as few panels as possible, of nearly equal widths.
+// Cuts `count` channels, from `first` on, into as few panels as possible.
 std::vector<Range> split_channels(Index first, Index count, const DotKernels&);
+
+// Covers `pixels` with `tiles` tiles of nearly equal heights, by `run(height, first pixel, tiles)`.
+template <class Run>
+void in_even_tiles(Index pixels, Index tiles, const Run& run) {
+  const Index height = pixels / tiles, taller = pixels % tiles;
+  if (taller > 0) run(height + 1, 0, taller);
+  run(height, taller * (height + 1), tiles - taller);
+}
 
 // A Panel and the memory behind it.
 class PackedPanel {
@@ -58,7 +69,7 @@ class PackedPanel {
 
   Panel panel() const;
   Index extras() const { return std::ssize(extra_quads_); }
-  Index size() const { return (2 + quads_) * width_ * kQuad; }
+  Index size() const { return (header_lines_ + quads_) * width_ * kQuad; }
   std::uintptr_t end_address() const { return reinterpret_cast<std::uintptr_t>(memory_.get()) + size(); }
 
   Range channels;
@@ -67,8 +78,8 @@ class PackedPanel {
  private:
   void pack_extras(std::span<std::int16_t> rows, Index taps, bool pairs_saturate);
 
-  Index width_, quads_;
-  std::shared_ptr<std::uint8_t> memory_;  // The bias, the multipliers, and then the weights.
+  Index width_, header_lines_, quads_;
+  std::shared_ptr<std::uint8_t> memory_;  // The bias, the multipliers, any gains and shifts, the weights.
   std::vector<std::int8_t> extra_weights_;
   std::vector<std::int32_t> extra_quads_, extras_before_tap_;
 };

@@ -106,15 +106,12 @@ Tiling::Tiling(const Window& window, Options options) {
   tiles.shrink_to_fit();
 }
 
-Tiling Tiling::pointwise(Index pixels, int rows) {
-  const Axis single{{1, 1, 1}, 1, 1, 0};
-  return Tiling({pixels, single, single}, {rows, false, false});
-}
-
-Index Tiling::taps_of(const Tile& tile) const {
+Index Tiling::taps_of(Range range) const {
   Index taps = 0;
-  for (Index span = tile.first_span; span < tile.end_span; ++span) {
-    taps += spans[span].end_tap - spans[span].first_tap;
+  for (const Tile& tile : std::span(tiles).subspan(range.begin, range.size())) {
+    for (Index span = tile.first_span; span < tile.end_span; ++span) {
+      taps += spans[span].end_tap - spans[span].first_tap;
+    }
   }
   return taps;
 }

@@ -18,10 +18,7 @@ struct Tiling {
 
   Tiling(const Window&, Options);
 
-  // Each of `pixels` outputs reads the input pixel of the same number.
-  static Tiling pointwise(Index pixels, int rows);
-
-  Index taps_of(const Tile&) const;
+  Index taps_of(Range tiles) const;
 
   std::vector<Tile> tiles;  // From the top of the first image to the bottom of the last.
   std::vector<Span> spans;

@@ -1,9 +1,17 @@
-// A tile of accumulators that lives in registers, from the bias to the stored bytes.
+// A tile of accumulators that lives in registers, from the bias to the stored values.
 #pragma once
 
+#include "isa/partial.h"
 #include "micro/dot_kernels.h"
 
 namespace quantkit {
+
+// Hides where a pointer came from. GCC would otherwise keep each address derived from it in a register.
+template <class Isa, class T>
+QK_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
 
 template <class Isa, int Rows, int Vectors>
 struct Accumulators {
@@ -15,7 +23,7 @@ struct Accumulators {
   Ints sums[Rows][Vectors];
 
   QK_INLINE explicit Accumulators(const Panel& panel) {
-    each([&](int row, int v) { sums[row][v] = load<Isa>(panel.bias + v * kLanes); });
+    each([&](int row, int v) QK_INLINED { sums[row][v] = load<Isa>(panel.bias + v * kLanes); });
   }
 
   template <class Body>
@@ -27,52 +35,132 @@ struct Accumulators {
 
   // `pixel_of(row)` says where each row belongs.
   template <class PixelOf>
-  QK_INLINE void store(const Panel& panel, const Epilogue& epilogue, const Destination& destination,
-                       const PixelOf& pixel_of) const {
-    const int channels = panel.channels;
+  QK_INLINE void store(const PanelTask& task, const PixelOf& pixel_of) const {
     Index offsets[Rows];
     QK_UNROLL for (int row = 0; row < Rows; ++row) {
-      offsets[row] = pixel_of(row) * destination.channels_per_pixel;
+      offsets[row] = pixel_of(row) * task.destination.channels_per_pixel;
     }
-
-    Floats values[Rows][Vectors];
-    each([&](int row, int v) {
-      values[row][v] = to_floats(sums[row][v]) * load<Isa, Floats>(panel.multipliers + v * kLanes);
-    });
-    if (const std::uint8_t* residual = destination.residual) {
-      const Floats multiplier = splat(epilogue.residual_multiplier);
-      each([&](int row, int v) {
-        const int count = v + 1 < Vectors ? kLanes : channels - v * kLanes;
-        const Ints stored = Isa::widen(residual + offsets[row] + v * kLanes, count);
-        values[row][v] =
-            Isa::fma(to_floats(stored - epilogue.residual_zero_point), multiplier, values[row][v]);
-      });
-    }
-    if (epilogue.clips) {
-      const Floats low = splat(epilogue.low), high = splat(epilogue.high);
-      each([&](int row, int v) {
-        const Floats raised = values[row][v] > low ? values[row][v] : low;  // NaN becomes the lowest value.
-        values[row][v] = raised < high ? raised : high;
-      });
-    }
-
-    std::uint8_t* const output = destination.output;
-    if (epilogue.real_output) [[unlikely]] {
-      Floats spilled[Rows][Vectors];
-      each([&](int row, int v) { spilled[row][v] = values[row][v]; });
-      for (int row = 0; row < Rows; ++row) {
-        const Index offset = pixel_of(row) * destination.channels_per_pixel;
-        std::memcpy(output + offset * sizeof(float), spilled[row], channels * sizeof(float));
-      }
+    if (task.epilogue.in_registers) [[likely]] {
+      store_bytes(task, offsets);
       return;
     }
-    const int zero_point = epilogue.zero_point;
-    QK_UNROLL for (int row = 0; row < Rows; ++row) {
-      Isa::narrow(values[row], zero_point, output + offsets[row], channels);
+    Ints spilled[Rows][Vectors];
+    Index places[Rows];
+    each([&](int row, int v) QK_INLINED { spilled[row][v] = sums[row][v], places[row] = offsets[row]; });
+    Accumulators<Isa, 1, Vectors>::store_any(task, spilled, places, Rows);
+  }
+
+  // Every epilogue, a row at a time. Tiles of all heights share it, which keeps the code small.
+  [[gnu::noinline]] static void store_any(const PanelTask& task, const Ints (*rows)[Vectors],
+                                          const Index* offsets, int count) {
+    const auto [panel, destination, epilogue] = task;
+    for (int row = 0; row < count; ++row) {
+      const Index offset[] = {offsets[row]};
+      if (epilogue.output == Stored::kSums) {
+        store_words(rows[row], destination.output + offset[0] * sizeof(float), panel.channels);
+        continue;
+      }
+      Values values(rows + row, panel);
+      if (epilogue.residual == Stored::kBytes) values.add_bytes(task, offset);
+      if (epilogue.residual == Stored::kFloats) values.add_floats(task, offset);
+      if (epilogue.curve.terms > 0) values.gate(panel, task.epilogue.curve);
+      if (epilogue.clips) values.clip(epilogue);
+      if (epilogue.output == Stored::kFloats) {
+        store_words(values.at[0], destination.output + offset[0] * sizeof(float), panel.channels);
+      } else {
+        Isa::narrow(values.at[0], epilogue.zero_point, destination.output + offset[0], panel.channels);
+      }
     }
   }
 
  private:
+  // The tile between the accumulator and the rounding. Each method is one line of docs/numerics.md.
+  struct Values {
+    Floats at[Rows][Vectors];
+
+    QK_INLINE Values(const Ints (*sums)[Vectors], const Panel& panel) {
+      each([&](int row, int v)
+               QK_INLINED { at[row][v] = to_floats(sums[row][v]) * of_channels(panel.multipliers, v); });
+    }
+
+    QK_INLINE void add_bytes(const PanelTask& task, const Index (&offsets)[Rows]) {
+      const Floats multiplier = splat(task.epilogue.residual_multiplier);
+      each([&](int row, int v) QK_INLINED {
+        const Ints stored = Isa::widen(task.destination.residual + offsets[row] + v * kLanes,
+                                       lanes_in(v, task.panel.channels));
+        at[row][v] = Isa::fma(to_floats(stored - task.epilogue.residual_zero_point), multiplier, at[row][v]);
+      });
+    }
+
+    QK_INLINE void add_floats(const PanelTask& task, const Index (&offsets)[Rows]) {
+      const Floats multiplier = splat(task.epilogue.residual_multiplier);
+      each([&](int row, int v) QK_INLINED {
+        const Floats stored = load_first<Isa, Floats, sizeof(Floats)>(
+            task.destination.residual + (offsets[row] + v * kLanes) * sizeof(float),
+            lanes_in(v, task.panel.channels) * sizeof(float));
+        at[row][v] = Isa::fma(stored, multiplier, at[row][v]);
+      });
+    }
+
+    QK_INLINE void gate(const Panel& panel, const Curve& curve) {
+      Floats t[Rows][Vectors], polynomial[Rows][Vectors];
+      each([&](int row, int v) QK_INLINED {
+        t[row][v] = Isa::clamp(at[row][v], splat(-curve.limit), splat(curve.limit));
+        polynomial[row][v] = splat(curve.coefficients[0]);
+      });
+      for (int term = 1; term < curve.terms; ++term) {
+        each([&](int row, int v) QK_INLINED {
+          polynomial[row][v] =
+              Isa::fma(polynomial[row][v], t[row][v] * t[row][v], splat(curve.coefficients[term]));
+        });
+      }
+      each([&](int row, int v) QK_INLINED { open(at[row][v], t[row][v], polynomial[row][v], panel, v); });
+    }
+
+    // A straight line leaves 0..1 at the curve's limit, so there is no need to stop it there.
+    QK_INLINE void gate_linearly(const Panel& panel, const Curve& curve) {
+      const Floats slope = splat(curve.coefficients[0]);
+      each([&](int row, int v) QK_INLINED { open(at[row][v], at[row][v], slope, panel, v); });
+    }
+
+    QK_INLINE void clip(const Epilogue& epilogue) {
+      const Floats low = splat(epilogue.low), high = splat(epilogue.high);
+      each([&](int row, int v) QK_INLINED { at[row][v] = Isa::clamp(at[row][v], low, high); });
+    }
+
+    QK_INLINE static void open(Floats& x, Floats t, Floats slope, const Panel& panel, int v) {
+      const Floats opening = Isa::clamp(Isa::fma(t, slope, splat(0.5f)), splat(0), splat(1));
+      x = Isa::fma(x * opening, of_channels(panel.gains, v), of_channels(panel.shifts, v));
+    }
+  };
+
+  QK_INLINE void store_bytes(const PanelTask& task, const Index (&offsets)[Rows]) const {
+    const Epilogue& epilogue = task.epilogue;
+    Values values(sums, task.panel);
+    if (task.destination.residual) values.add_bytes(task, offsets);
+    if (epilogue.curve.terms > 0) values.gate_linearly(task.panel, epilogue.curve);
+    if (epilogue.clips) values.clip(epilogue);
+    std::uint8_t* const output = task.destination.output;
+    const int zero_point = epilogue.zero_point, channels = task.panel.channels;
+    QK_UNROLL for (int row = 0; row < Rows; ++row) {
+      Isa::narrow(values.at[row], zero_point, output + offsets[row], channels);
+    }
+  }
+
+  template <class Vector>
+  QK_INLINE static void store_words(const Vector (&words)[Vectors], std::uint8_t* to, int channels) {
+    QK_UNROLL for (int v = 0; v < Vectors; ++v) {
+      store_first<Isa, sizeof(Vector)>(words[v], to + v * sizeof(Vector),
+                                       lanes_in(v, channels) * sizeof(float));
+    }
+  }
+
+  QK_INLINE static int lanes_in(int v, int channels) {
+    return v + 1 < Vectors ? kLanes : channels - v * kLanes;
+  }
+  QK_INLINE static Floats of_channels(const float* values, int v) {
+    return load<Isa, Floats>(values + v * kLanes);
+  }
   QK_INLINE static Floats to_floats(Ints ints) { return __builtin_convertvector(ints, Floats); }
   QK_INLINE static Floats splat(float value) { return value - Floats{}; }
 };

@@ -6,77 +6,92 @@
 namespace quantkit {
 
 template <class Isa, int Rows, int Vectors>
-QK_INLINE void multiply_quad(Accumulators<Isa, Rows, Vectors>& tile,
-                             const std::uint8_t* const (&inputs)[Rows], Index offset,
-                             const std::int8_t* packed) {
+struct ConvTile : Accumulators<Isa, Rows, Vectors> {
+  using Accumulators<Isa, Rows, Vectors>::Accumulators;
+  using Accumulators<Isa, Rows, Vectors>::kQuadBytes;
   using Ints = typename Isa::Ints;
-  Ints weights[Vectors];
-  QK_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load<Isa>(packed + v * sizeof(Ints));
-  QK_UNROLL for (int row = 0; row < Rows; ++row) {
-    const Ints input = Isa::input(Ints{} + load<Isa, std::int32_t>(inputs[row] + offset));
-    QK_UNROLL for (int v = 0; v < Vectors; ++v) Isa::dot(tile.sums[row][v], input, weights[v]);
-  }
-}
 
-template <class Isa, int Rows, int Vectors>
-void conv_tile(ConvTask& task, const Tile& tile) {
-  const Panel& panel = task.panel;
-  Accumulators<Isa, Rows, Vectors> sums(panel);
-  std::uintptr_t prefetch = task.prefetch;
-  const Index prefetch_step = task.prefetch_step;
+  const std::uint8_t* inputs[Rows];
 
-  for (const Span *span = task.spans + tile.first_span, *end = task.spans + tile.end_span; span != end;
-       ++span) {
-    const std::uint8_t* inputs[Rows];
+  QK_INLINE void multiply_quad(Index offset, const std::int8_t* packed) {
+    Ints weights[Vectors];
+    QK_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load<Isa>(packed + v * sizeof(Ints));
     QK_UNROLL for (int row = 0; row < Rows; ++row) {
-      const Index pixel = Index{tile.corners[row]} + span->pixel_offset - task.first_pixel;
-      inputs[row] = span->padded_rows >> row & 1 ? task.padding : task.input + pixel * task.bytes_per_pixel;
+      const Ints input = Isa::input(Ints{} + load<Isa, std::int32_t>(inputs[row] + offset));
+      QK_UNROLL for (int v = 0; v < Vectors; ++v) Isa::dot(this->sums[row][v], input, weights[v]);
     }
+  }
 
-    const Index first_quad = span->first_tap * task.quads_per_tap;
-    const Index size = (span->end_tap * task.quads_per_tap - first_quad) * kQuad;
-    const std::int8_t* weights = panel.weights + first_quad * sums.kQuadBytes;
+  // `inputs` point at the first of the taps.
+  QK_INLINE void multiply_taps(ConvTask& task, Index first_tap, Index end_tap) {
+    const Panel& panel = task.panel;
+    const Index first_quad = first_tap * task.quads_per_tap;
+    const Index size = (end_tap * task.quads_per_tap - first_quad) * kQuad;
+    const std::int8_t* weights = panel.weights + first_quad * kQuadBytes;
+    std::uintptr_t prefetch = task.prefetch;
+    const Index prefetch_step = task.prefetch_step;
     Index offset = 0;
     do {
       __builtin_prefetch(reinterpret_cast<const void*>(prefetch), 0, 2);
       prefetch += prefetch_step;
-      multiply_quad(sums, inputs, offset, weights);
-      weights += sums.kQuadBytes;
+      multiply_quad(offset, weights);
+      weights += kQuadBytes;
     } while ((offset += kQuad) < size);
+    task.prefetch = prefetch;
 
     if (const std::int32_t* before = panel.extras_before_tap) {
-      for (Index extra = before[span->first_tap]; extra < before[span->end_tap]; ++extra) {
-        multiply_quad(sums, inputs, (panel.extra_quads[extra] - first_quad) * kQuad,
-                      panel.extra_weights + extra * sums.kQuadBytes);
+      for (Index extra = before[first_tap]; extra < before[end_tap]; ++extra) {
+        multiply_quad((panel.extra_quads[extra] - first_quad) * kQuad,
+                      panel.extra_weights + extra * kQuadBytes);
       }
     }
   }
-  task.prefetch = prefetch;
-  sums.store(panel, task.epilogue, task.destination, [&](int row) { return Index{tile.pixels[row]}; });
+};
+
+template <class Isa, int Rows, int Vectors>
+void conv_tile(ConvTask& task, const Tile& tile) {
+  ConvTile<Isa, Rows, Vectors> sums(task.panel);
+  for (const Span *span = task.spans + tile.first_span, *end = task.spans + tile.end_span; span != end;
+       ++span) {
+    QK_UNROLL for (int row = 0; row < Rows; ++row) {
+      const Index pixel = Index{tile.corners[row]} + span->pixel_offset;
+      sums.inputs[row] =
+          span->padded_rows >> row & 1 ? task.padding : task.input + pixel * task.bytes_per_pixel;
+    }
+    sums.multiply_taps(task, span->first_tap, span->end_tap);
+  }
+  sums.store(task, [&](int row) { return Index{tile.pixels[row]}; });
 }
 
+template <class Isa, int Rows, int Vectors>
+void pointwise_tiles(ConvTask& task, Index first_pixel, Index tiles) {
+  for (Index pixel = first_pixel; pixel < first_pixel + tiles * Rows; pixel += Rows) {
+    ConvTile<Isa, Rows, Vectors> sums(task.panel);
+    QK_UNROLL for (int row = 0; row < Rows; ++row) {
+      sums.inputs[row] = opaque<Isa>(task.input + (pixel + row) * task.bytes_per_pixel);
+    }
+    sums.multiply_taps(task, 0, 1);
+    sums.store(task, [&](int row) { return pixel + row; });
+  }
+}
+
+// Runs are short, so one move of a fixed size beats a call to memcpy. The next run mends what it overwrites.
 template <class Isa>
-void copy_runs(const std::uint8_t* from, Index from_step, std::uint8_t* to, Index to_step, Index size,
-               Index count) {
-  // Short runs are the common case, and two overlapping moves of a fixed size beat a call to memcpy.
-  const auto copy_as = [&]<int Move>() {
-    for (Index run = 0; run < count; ++run) {
-      std::memcpy(to + run * to_step, from + run * from_step, Move);
-      std::memcpy(to + run * to_step + size - Move, from + run * from_step + size - Move, Move);
+void copy_loosely(const Runs& given) {
+  const Runs r = given;
+  const auto each_run = [&](const auto& move) QK_INLINED {
+    for (Index row = 0; row < r.rows; ++row) {
+      const std::uint8_t* from = r.from + row * r.from_row_step;
+      std::uint8_t* to = r.to + row * r.to_row_step;
+      for (Index run = 0; run < r.runs; ++run) move(to + run * r.to_run_step, from + run * r.from_run_step);
     }
   };
-  if (size > 32) {
-    for (Index run = 0; run < count; ++run) std::memcpy(to + run * to_step, from + run * from_step, size);
-  } else if (size >= 16) {
-    copy_as.template operator()<16>();
-  } else if (size >= 8) {
-    copy_as.template operator()<8>();
-  } else if (size >= 4) {
-    copy_as.template operator()<4>();
-  } else if (size >= 2) {
-    copy_as.template operator()<2>();
-  } else if (size == 1) {
-    copy_as.template operator()<1>();
+  if (r.size <= kCopySlack / 2) {
+    each_run([](std::uint8_t* to, const std::uint8_t* from) { std::memcpy(to, from, kCopySlack / 2); });
+  } else if (r.size <= kCopySlack) {
+    each_run([](std::uint8_t* to, const std::uint8_t* from) { std::memcpy(to, from, kCopySlack); });
+  } else {
+    each_run([&](std::uint8_t* to, const std::uint8_t* from) { std::memcpy(to, from, r.size); });
   }
 }
 

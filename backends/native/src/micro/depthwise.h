@@ -24,11 +24,11 @@ template <class Isa, int Rows, int Vectors>
 QK_INLINE void multiply_lanes(Accumulators<Isa, Rows, Vectors>& tile, const std::uint8_t* source, Index step,
                               const std::int8_t* packed) {
   constexpr Index kSize = sizeof(typename Isa::Ints);
-  QK_UNROLL for (int v = 0; v < Vectors; ++v) {
-    const auto weights = load<Isa>(packed + v * kSize);
-    QK_UNROLL for (int row = 0; row < Rows; ++row) {
-      Isa::dot(tile.sums[row][v], load<Isa>(source + row * step + v * kSize), weights);
-    }
+  typename Isa::Ints weights[Vectors];
+  QK_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load<Isa>(packed + v * kSize);
+  QK_UNROLL for (int row = 0; row < Rows; ++row, source = opaque<Isa>(source + step)) {
+    QK_UNROLL for (int v = 0; v < Vectors; ++v)
+        Isa::dot(tile.sums[row][v], load<Isa>(source + v * kSize), weights[v]);
   }
 }
 
@@ -42,11 +42,11 @@ void depthwise_tiles(const DepthwiseTask& task, Index first_pixel, Index tiles) 
     do {
       multiply_lanes(sums, task.sources[quad] + pixel * step, step, panel.weights + quad * sums.kQuadBytes);
     } while (++quad < task.quads);
-    for (Index extra = 0; extra < task.extras; ++extra) {
+    for (Index extra = 0; extra < panel.extras; ++extra) {
       multiply_lanes(sums, task.sources[panel.extra_quads[extra]] + pixel * step, step,
                      panel.extra_weights + extra * sums.kQuadBytes);
     }
-    sums.store(panel, task.epilogue, task.destination, [&](int row) { return pixel + row; });
+    sums.store(task, [&](int row) { return pixel + row; });
   }
 }
 

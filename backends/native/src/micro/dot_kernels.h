@@ -13,25 +13,39 @@ using Index = std::int64_t;
 constexpr int kMaxRows = 6;
 constexpr int kMaxVectors = 4;
 
+enum class Stored : std::uint8_t { kNothing, kBytes, kFloats, kSums };
+
+// The gate x * clamp(0.5 + t * P(t * t), 0, 1), where t is x clamped to the limit.
+struct Curve {
+  static constexpr int kMaxTerms = 12;
+
+  int terms;  // 0 if there is no gate.
+  float limit;
+  float coefficients[kMaxTerms];  // Of P, the highest power first.
+};
+
 // The way from accumulators to stored values: docs/numerics.md gives the rule.
 struct Epilogue {
+  Stored residual, output;
+  bool clips;         // False where saturating to a byte does the same as `low` and `high`.
+  bool in_registers;  // Bytes in and out, and no curved gate: what layers with short sums have.
   float residual_multiplier;
   std::int32_t residual_zero_point;
   std::int32_t zero_point;
   float low, high;  // Before the zero point is added.
-  bool clips;       // False where saturating to a byte does the same as `low` and `high`.
-  bool real_output;
+  Curve curve;
 };
 
 // The constants of a few vectors of output channels, in the order in which they are read.
 struct Panel {
   const std::int32_t* bias;
-  const float* multipliers;
+  const float *multipliers, *gains, *shifts;
   const std::int8_t* weights;  // [quad][channel][4]
   // What the dot product could not take exactly in one pass: more weights for some of the quads.
   const std::int8_t* extra_weights;
   const std::int32_t* extra_quads;
   const std::int32_t* extras_before_tap;  // Null if there are none.
+  int extras;
   int channels;
 };
 
@@ -40,6 +54,12 @@ struct Destination {
   std::uint8_t* output;
   const std::uint8_t* residual;  // Null if there is none. It may be the output itself.
   Index channels_per_pixel;
+};
+
+struct PanelTask {
+  Panel panel;
+  Destination destination;
+  Epilogue epilogue;
 };
 
 // Taps of a window that follow each other in the input and in the weights alike.
@@ -57,12 +77,8 @@ struct Tile {
   std::int32_t pixels[kMaxRows];
 };
 
-struct ConvTask {
-  Panel panel;
-  Destination destination;
-  Epilogue epilogue;
+struct ConvTask : PanelTask {
   const std::uint8_t* input;
-  Index first_pixel;  // The one that `input` points at.
   Index bytes_per_pixel;
   Index quads_per_tap;
   const Span* spans;
@@ -72,34 +88,43 @@ struct ConvTask {
 };
 
 // Part of one output row of a depthwise conv.
-struct DepthwiseTask {
-  Panel panel;
-  Destination destination;
-  Epilogue epilogue;
+struct DepthwiseTask : PanelTask {
   const std::uint8_t* const* sources;  // For each quad of the panel, what the first pixel multiplies it by.
-  Index quads, extras;
+  Index quads;
   Index source_step;  // From one output pixel to the next.
 };
+
+// Rows of bytes to copy, each made of a few runs.
+struct Runs {
+  const std::uint8_t* from;
+  std::uint8_t* to;
+  Index size;
+  Index rows, from_row_step, to_row_step;
+  Index runs, from_run_step, to_run_step;
+};
+
+// `copy_loosely` reads and writes up to this many bytes past the end of each run.
+constexpr Index kCopySlack = 32;
 
 struct DotKernels {
   int lanes, rows, vectors;
   bool pairs_saturate;  // Two neighbouring products are summed in 16 bits.
   int input_offset;     // What the dot product subtracts from each input byte.
 
-  // Both are indexed by [rows - 1][vectors - 1].
+  // These three are indexed by [rows - 1][vectors - 1].
   void (*conv[kMaxRows][kMaxVectors])(ConvTask&, const Tile&);
+  // For outputs that each read one row of the input, the one of their own number.
+  void (*pointwise[kMaxRows][kMaxVectors])(ConvTask&, Index first_pixel, Index tiles);
   void (*depthwise[kMaxRows][kMaxVectors])(const DepthwiseTask&, Index first_pixel, Index tiles);
 
   // Makes a quad of each channel of four rows, for `pixels` pixels. Indexed by [vectors - 1].
   void (*interleave[kMaxVectors])(const std::uint8_t* const* rows, Index bytes_per_pixel, int channels,
                                   Index pixels, std::uint8_t* quads);
 
+  void (*copy_loosely)(const Runs&);
+
   // Does nothing but dot products, and returns how many multiplications: the benchmark's measure of peak.
   Index (*spin)(Index rounds);
-
-  // Copies `count` runs of `size` bytes.
-  void (*copy_runs)(const std::uint8_t* from, Index from_step, std::uint8_t* to, Index to_step, Index size,
-                    Index count);
 };
 
 }  // namespace quantkit

@@ -25,6 +25,7 @@ Index spin(Index rounds) {
 template <class Isa, int Rows = Isa::kRows, int Vectors = Isa::kVectors>
 constexpr void add_tiles(DotKernels& dot) {
   dot.conv[Rows - 1][Vectors - 1] = conv_tile<Isa, Rows, Vectors>;
+  dot.pointwise[Rows - 1][Vectors - 1] = pointwise_tiles<Isa, Rows, Vectors>;
   dot.depthwise[Rows - 1][Vectors - 1] = depthwise_tiles<Isa, Rows, Vectors>;
   dot.interleave[Vectors - 1] = interleave_rows<Isa, Vectors>;
   if constexpr (Rows > 1) {
@@ -42,7 +43,7 @@ constexpr DotKernels dot_kernels() {
   dot.vectors = Isa::kVectors;
   dot.pairs_saturate = Isa::kPairsSaturate;
   dot.input_offset = Isa::kInputOffset;
-  dot.copy_runs = copy_runs<Isa>;
+  dot.copy_loosely = copy_loosely<Isa>;
   dot.spin = spin<Isa>;
   add_tiles<Isa>(dot);
   return dot;

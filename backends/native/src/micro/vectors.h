@@ -4,6 +4,7 @@
 //   input(quads)               prepares input bytes for `dot`
 //   dot(sums, input, weights)  adds the four products of each lane
 //   fma(a, b, c)               a * b + c, rounded once
+//   clamp(x, low, high)        NaN becomes `low`
 //   widen(bytes, count)        one byte to each lane, reading only `count`
 //   narrow(values, zero_point, bytes, count)   rounds half to even, adds, saturates, and writes `count`
 //   interleave(rows, count, quads)             byte i of four rows to lane i, reading only `count`
@@ -14,6 +15,7 @@
 
 // Accumulators stay in registers only if every loop over them is unrolled and every call is inlined.
 #define QK_INLINE [[gnu::always_inline]] inline
+#define QK_INLINED __attribute__((always_inline))  // The same for a lambda.
 #define QK_UNROLL _Pragma("GCC unroll 16")
 
 namespace quantkit {

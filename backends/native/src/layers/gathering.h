@@ -1,0 +1,27 @@
+// Copies each window of a conv into one row of bytes, for channels that do not fill whole quads.
+#pragma once
+
+#include "layers/layer.h"
+
+namespace quantkit {
+
+class Gathering {
+ public:
+  // Rows are `depth` bytes apart.
+  Gathering(const DotKernels& dot, const Layer& layer, const Window& window, Index depth)
+      : dot_(dot), layer_(layer), window_(window), depth_(depth) {}
+
+  // Writes up to `kCopySlack` bytes past the last row.
+  void gather(const std::uint8_t* input, Index group, Range pixels, std::uint8_t* rows) const;
+
+ private:
+  void gather_alike(const std::uint8_t* input, Index group, Index line, Range columns,
+                    std::uint8_t* rows) const;
+
+  const DotKernels& dot_;
+  const Layer& layer_;
+  const Window window_;
+  const Index depth_;
+};
+
+}  // namespace quantkit
