@@ -34,7 +34,9 @@ def fma(a: Floats, b: Floats | float, c: Floats) -> Floats:
 
 
 def store(v: Floats, out: Encoding, clip: Clip = NO_CLIP) -> NDArray[Any]:
-    """Round half to even, add the zero point, and saturate. NaN becomes the lowest value."""
+    """Round half to even, add the zero point, and saturate, which turns NaN into the lowest value."""
+    if out.is_float and clip == NO_CLIP:
+        return v
     low, high = out.bounds(clip)
     stored = v if out.is_float else np.rint(v).astype(np.float64) + out.broadcast(v.ndim)[1]
     return np.asarray(np.fmin(np.fmax(stored, low), high)).astype(out.dtype)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.backends import operators as ops
-from quantkit.backends.encoding import INTEGER_RANGES, NO_CLIP, Encoding
+from quantkit.backends.encoding import INTEGER_RANGES, Encoding
 from quantkit.backends.reference import real
 from quantkit.backends.reference.arithmetic import Floats, centered, fma, store
 from quantkit.backends.window import Axis, Window
@@ -89,7 +89,7 @@ def fc(op: ops.Fc, x: Tensor, residual: Tensor | None = None) -> Tensor:
 def matmul(op: ops.MatMul, x: Tensor, y: Tensor) -> Tensor:
     products = real.matrix_product(x, y) if op.x.is_float else _exact(x, op.x) @ _exact(y, op.y)
     v = products.astype(np.float32) * np.float32(op.multiplier)
-    return v if op.out.is_float and op.clip == NO_CLIP else store(v, op.out, op.clip)
+    return store(v, op.out, op.clip)
 
 
 def max_pool(op: ops.MaxPool, x: Tensor) -> Tensor:

@@ -52,15 +52,14 @@ def gated(x: Floats, function: Gate, axis: int, out: Encoding) -> Floats:
 
 
 def gate(op: ops.Gated, x: Floats) -> NDArray[Any]:
-    v = gated(x, op.gate, op.axis, op.out)
-    return v if op.out.is_float else store(v, op.out)
+    return store(gated(x, op.gate, op.axis, op.out), op.out)
 
 
 def softmax(op: ops.Softmax, x: Floats, mask: Floats | None = None) -> NDArray[Any]:
     scores = x if mask is None else x + mask
     powers = _exp(scores - scores.max(axis=-1, keepdims=True))
     v = powers * (np.float32(1) / op.out.scale / _row_sums(powers))
-    return v if op.out.is_float else store(v, op.out)
+    return store(v, op.out)
 
 
 def layer_norm(op: ops.LayerNorm, x: Floats) -> Floats:

@@ -65,6 +65,9 @@ def _epilogues(sample: Sampler, name: str, build: Build, weights: Shape) -> Iter
     yield replace(case, inputs=(case.inputs[0], case.inputs[1][:1, ..., :1]))
 
     yield build(f"{name}, float residual", residual=FLOAT, out=FLOAT)
+    case = build(f"{name}, residual that is not finite", residual=FLOAT, out=FLOAT)
+    odd = np.resize(np.array([np.nan, np.inf, -np.inf, 1], np.float32), case.inputs[1].shape)
+    yield replace(case, inputs=(case.inputs[0], odd))
     yield build(f"{name}, float residual, rounded", residual=FLOAT, clip=(0, math.inf))
     # Small weight scales keep the real values where the curves bend.
     bending = per_channel("int8", 0.006 / math.sqrt(math.prod(weights[1:])))
@@ -97,7 +100,8 @@ def _epilogues(sample: Sampler, name: str, build: Build, weights: Shape) -> Iter
         yield filled(case, INTEGER_RANGES[dtype][1])
     large = sample.rng.integers(-(1 << 28), 1 << 28, channels).astype(np.int32)
     yield build(f"{name}, accumulator past 2^24", bias=large, out=FLOAT)
-    yield build(f"{name}, int32 output", bias=large, out=INT32)
+    yield build(f"{name}, int32 output", out=INT32)
+    yield build(f"{name}, int32 output past 2^24", bias=large, out=INT32)
     yield build(f"{name}, saturating multiplier", out=sample.encoding(1e-9))
     yield build(f"{name}, accumulator past 2^31", bias=np.full(channels, (1 << 31) - 1, np.int32))
 

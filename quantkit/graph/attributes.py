@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from quantkit.backends.encoding import Clip
 from quantkit.backends.window import AutoPad, Window
@@ -58,6 +59,23 @@ def window_of(node: Node, weight_shape: tuple[int, ...] | None = None) -> Window
     )
 
 
+def transposed_window(node: Node, weight_shape: tuple[int, ...]) -> Window | None:
+    """The window of a ConvTranspose, with its pads spelled out; None if it states an output size."""
+    window = window_of(node, weight_shape)
+    extras = node.get("output_padding", (0,) * window.rank)
+    if len(extras) != window.rank or not all(0 <= extra <= MAX_WINDOW for extra in extras):
+        raise invalid(node, f"has output_padding {extras} for a kernel of shape {window.kernel}")
+    pads = []
+    for axis, (before, after) in enumerate(window.pads):
+        if window.auto_pad != "none":
+            span = (window.kernel[axis] - 1) * window.dilations[axis] + 1
+            total = max(0, span + extras[axis] - window.strides[axis])
+            before = total // 2 if window.auto_pad == "same_upper" else total - total // 2
+            after = total - before
+        pads.append((before, after - extras[axis]))
+    return None if node.get("output_shape") else replace(window, pads=tuple(pads), auto_pad="none")
+
+
 def pooling_window(node: Node, graph: Graph) -> Window | None:
     """The window of any node that pools, a ReduceMean over exactly the spatial axes included; else None."""
     if node.kind in ("MaxPool", "AveragePool"):
@@ -70,6 +88,12 @@ def pooling_window(node: Node, graph: Graph) -> Window | None:
         spatial = axes is not None and sorted(axis % rank for axis in axes) == list(range(2, rank))
         return Window.covering(rank - 2) if spatial else None
     return Window.covering(rank - 2) if node.kind in ("GlobalAveragePool", "GlobalMaxPool") else None
+
+
+def along_last_axis(node: Node, graph: Graph) -> bool:
+    """Whether a Reduce node takes the last axis alone, and keeps it."""
+    rank = graph.type_of(node.inputs[0]).rank
+    return integers(node, graph, "axes", 1) in ((-1,), (rank and rank - 1,)) and bool(node.get("keepdims", 1))
 
 
 def integers(node: Node, graph: Graph, attribute: str, index: int) -> tuple[int, ...] | None:

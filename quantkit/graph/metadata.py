@@ -35,3 +35,9 @@ def float_reasons(graph: Graph) -> dict[str, str]:
     """Why the quantizer left each node in float, by node name."""
     reasons = read_metadata(graph).get("float_nodes")
     return {name: str(reason) for name, reason in reasons.items()} if isinstance(reasons, dict) else {}
+
+
+def excluded_nodes(graph: Graph) -> set[str]:
+    """The float nodes that the user or a budget asked for, which no kernel takes."""
+    names = read_metadata(graph).get("excluded")
+    return set(map(str, names)) if isinstance(names, list) else set()

@@ -1,27 +1,40 @@
 """From a QDQ graph to tasks: fused ops with their kernels, and the nodes that stay in float.
 
-A forward pass finds the float tensors that are only a reading of an integer one. A backward pass then
-makes each tensor that is needed, by the longest pattern that ends there. A DQ that every reader has
-absorbed is never needed, and so disappears; a Q always has its effect.
+A forward pass finds the float tensors that are only a reading of an integer one, and the float nodes
+that follow a kernel. A backward pass then makes each tensor that is needed, by the longest pattern that ends
+there. A DQ that every reader has absorbed is never needed, and so disappears; a Q always has its effect.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from quantkit.backends import operators as ops
-from quantkit.backends.encoding import INTEGER_RANGES
+from quantkit.backends.encoding import FLOAT, INTEGER_RANGES, Encoding
 from quantkit.backends.views import View
 from quantkit.capabilities.rows import KernelRow
 from quantkit.graph.model import Graph, Node
-from quantkit.runtime import patterns
+from quantkit.graph.movement import VIEWS
 from quantkit.runtime.dispatch import Dispatcher
 from quantkit.runtime.fallback import Fallback
-from quantkit.runtime.qdq import DEQUANTIZE, QUANTIZE, Unlowerable, read_encoding
-from quantkit.runtime.qlinear import QLINEAR, lower_qlinear
-from quantkit.runtime.refusals import describe_inputs, float_fallback
+from quantkit.runtime.patterns.computations import computation, starts_from_integers
+from quantkit.runtime.patterns.dynamic import (
+    DYNAMIC_QUANTIZE,
+    dynamic_quantize,
+    find_integer_product,
+    lower_integer_product,
+)
+from quantkit.runtime.patterns.embeddings import embedding
+from quantkit.runtime.patterns.glue import glue
+from quantkit.runtime.patterns.qlinear import QLINEAR, lower_qlinear
+from quantkit.runtime.patterns.selections import operands, selection
+from quantkit.runtime.qdq import DEQUANTIZE, QUANTIZE, Refusal, Unlowerable, read_encoding
+from quantkit.runtime.refusals import describe_inputs, float_fallback, is_quantized
 from quantkit.runtime.tracing import Fused, Stored, Trace
-from quantkit.runtime.weighted import PRODUCTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,12 +84,11 @@ def lower(graph: Graph, dispatcher: Dispatcher) -> list[Task]:
 
 class _Lowering:
     def __init__(self, graph: Graph, dispatcher: Dispatcher) -> None:
-        self.graph, self.dispatcher, self.trace = graph, dispatcher, Trace(graph)
-        self.selections: dict[Node, KernelTask] = {}
-        """For a node that only selects values, the task that does the same to the integers."""
+        self.graph, self.dispatcher = graph, dispatcher
+        self.trace = Trace(graph, lambda op: dispatcher.choose(op).objection is None)
+        self.selections: defaultdict[Node, list[KernelTask]] = defaultdict(list)
+        """For a node that only selects values, the tasks that do the same to the integers."""
         self.aliases: dict[str, str] = {}
-        self.near_kernels: set[str] = set()
-        """Float tensors that a kernel is likely to write, and that a view should not send elsewhere."""
         self.refused: dict[Node, Fallback] = {}
         self.needed = set(graph.outputs)
         self.needed_in_float: set[str] = set()
@@ -84,43 +96,46 @@ class _Lowering:
 
     def tasks(self) -> list[Task]:
         for node in self.graph.nodes:
-            self._follow_integers(node)
+            self._follow(node)
         for node in reversed(self.graph.nodes):
             if not self.needed.isdisjoint(node.outputs):
                 self._emit(self._make(node))
-            if (task := self.selections.get(node)) and task.fused.output in self.needed:
-                self._emit([task])
+            self._emit(self.selections[node])
         return self.backwards[::-1]
 
-    def _emit(self, tasks: list[Task]) -> None:
+    def _emit(self, tasks: Sequence[Task]) -> None:
         for task in reversed(tasks):
-            self.backwards.append(task)
-            self.needed.update(task.reads)
-            if isinstance(task, FloatTask):
-                self.needed_in_float.update(task.reads)
+            if not self.needed.isdisjoint(task.writes):
+                self.backwards.append(task)
+                self.needed.update(task.reads)
+                if isinstance(task, FloatTask):
+                    self.needed_in_float.update(task.reads)
 
-    def _follow_integers(self, node: Node) -> None:
-        trace, output = self.trace, node.outputs[0]
+    def _follow(self, node: Node) -> None:
+        trace = self.trace
         if node.kind in (QUANTIZE, DEQUANTIZE):
             self._follow_conversion(node)
-        elif node.name not in trace.kept_in_float:
-            parts = [
-                trace.stored.get(name) for name in (node.inputs if node.kind == "Concat" else node.inputs[:1])
-            ]
-            stored = [part for part in parts if part and part.name not in self.graph.constants]
-            if (
-                stored
-                and len(stored) == len(parts)
-                and all(s.encoding.same_as(stored[0].encoding) for s in stored)
-            ):
-                sources, integers = tuple(s.name for s in stored), self.graph.fresh_name(f"{output}_stored")
-                fused = patterns.selection(node, trace, stored[0].encoding.dtype, sources, integers)
-                if fused and (task := self._dispatch(fused)):
-                    self.selections[node] = task
-                    trace.stored[output] = replace(stored[0], name=integers)
-            computes = node.kind in PRODUCTS | patterns.AVERAGES | patterns.VIEWS | {"Add", "Relu", "Clip"}
-            if computes and (stored or not self.near_kernels.isdisjoint(node.inputs[:2])):
-                self.near_kernels.add(output)
+            return
+        if not node.outputs[0]:
+            return
+        if trace.may_fuse([node]):
+            self._follow_selection(node)
+            if node.outputs[0] in trace.stored or self._reads_integers(node):
+                trace.from_kernels.update(node.outputs)
+        steps = glue(node, trace)
+        if steps and all(isinstance(s.op, View) or self.dispatcher.choose(s.op).row for s in steps):
+            trace.glue[node] = steps
+            trace.from_kernels.update(node.outputs)
+
+    def _reads_integers(self, node: Node) -> bool:
+        try:
+            return (
+                node.kind == DYNAMIC_QUANTIZE
+                or bool(find_integer_product(node, self.trace) or embedding(node, self.trace))
+                or starts_from_integers(node, self.trace)
+            )
+        except Unlowerable:
+            return False
 
     def _follow_conversion(self, node: Node) -> None:
         source, output = node.inputs[0], node.outputs[0]
@@ -129,64 +144,114 @@ class _Lowering:
         except Unlowerable as problem:
             self.trace.unstored[output] = str(problem)
             return
+        if node.kind == DEQUANTIZE and source not in self.graph.constants:
+            self.trace.from_kernels.add(output)
         if node.kind == DEQUANTIZE and encoding.axis is None:
             self.trace.stored[output] = Stored(self.aliases.get(source, source), encoding, node)
         elif (stored := self.trace.stored.get(source)) and stored.encoding.same_as(encoding):
             self.aliases[output] = stored.name  # Rounding what is already rounded changes nothing.
 
-    def _make(self, node: Node) -> list[Task]:
+    def _follow_selection(self, node: Node) -> None:
+        parts = [self.trace.stored.get(name) for name in operands(node)]
+        stored = [part for part in parts if part and part.name not in self.graph.constants]
+        if (
+            not stored
+            or len(stored) < len(parts)
+            or not all(s.encoding.same_as(stored[0].encoding) for s in stored)
+        ):
+            return
+        for part, output in enumerate(node.outputs):
+            sources, integers = tuple(s.name for s in stored), self.graph.fresh_name(f"{output}_stored")
+            if tasks := self._dispatch(
+                selection(node, self.trace, stored[0].encoding, sources, integers, part)
+            ):
+                self.selections[node] += tasks
+                self.trace.stored[output] = replace(stored[0], name=integers)
+
+    def _make(self, node: Node) -> Sequence[Task]:
         """The tasks that give the node's own outputs."""
-        if node.name not in self.trace.kept_in_float or node.kind in (QUANTIZE, DEQUANTIZE):
-            for attempt in (self._fuse, self._convert, self._apply_to_integers):
-                try:
-                    found = attempt(node) or []
-                except patterns.Refusal as refusal:
-                    self._refuse(refusal.node, refusal.reason)
-                except Unlowerable as problem:
-                    self._refuse(node, str(problem))
-                else:
-                    tasks = [self._dispatch(fused) for fused in found]
-                    if tasks and all(tasks):
-                        return list(filter(None, tasks))
+        attempts = [self._apply_in_float]
+        if self.trace.may_fuse([node]) or node.kind in (QUANTIZE, DEQUANTIZE):
+            attempts[:0] = [self._fuse, self._convert, self._apply_to_integers]
+        for attempt in attempts:
+            try:
+                if tasks := self._dispatch(attempt(node)):
+                    return tasks
+            except Refusal as refusal:
+                self._refuse(refusal.node, refusal.reason)
+            except Unlowerable as problem:
+                self._refuse(node, str(problem))
         return [self._leave_in_float(node)]
 
     def _fuse(self, node: Node) -> list[Fused] | None:
         if node.kind in QLINEAR:
             return [lower_qlinear(node, self.graph)]
-        return None if node.outputs[0] in self.trace.stored else patterns.computation(node, self.trace)
+        if node.kind == DYNAMIC_QUANTIZE:
+            return dynamic_quantize(node, self.trace)
+        if nodes := find_integer_product(node, self.trace):
+            try:
+                return lower_integer_product(nodes, self.trace)
+            except Unlowerable as problem:
+                raise Refusal(nodes[0], str(problem)) from None
+        if table := embedding(node, self.trace):
+            return [table]
+        return None if node.outputs[0] in self.trace.stored else computation(node, self.trace)
 
     def _convert(self, node: Node) -> list[Fused] | None:
-        output = node.outputs[0]
-        if stored := self.trace.stored.get(output):
-            return [Fused(ops.Dequantize(encoding=stored.encoding), (stored.name,), output, (stored.reader,))]
+        if all(name in self.trace.stored for name in node.outputs if name in self.needed):
+            stored = {name: self.trace.stored[name] for name in node.outputs if name in self.needed}
+            return [
+                Fused(ops.Dequantize(encoding=x.encoding), (x.name,), name, (x.reader,))
+                for name, x in stored.items()
+            ]
         if node.kind not in (QUANTIZE, DEQUANTIZE):
             return None
-        kind = ops.Quantize if node.kind == QUANTIZE else ops.Dequantize
-        return [Fused(kind(encoding=read_encoding(node, self.graph)), (node.inputs[0],), output, (node,))]
+        op = (ops.Quantize if node.kind == QUANTIZE else ops.Dequantize)(
+            encoding=read_encoding(node, self.graph)
+        )
+        return [Fused(op, (node.inputs[0],), node.outputs[0], (node,))]
 
     def _apply_to_integers(self, node: Node) -> list[Fused] | None:
-        """A selecting node that the file itself applies to integers, or a float view beside a kernel."""
-        element, output = str(self.graph.type_of(node.input(0)).dtype), node.outputs[0]
-        beside_kernel = output in self.near_kernels or not (
-            output in self.needed_in_float or output in self.trace.outputs
-        )
-        if element in INTEGER_RANGES or (node.kind in patterns.VIEWS and beside_kernel):
-            sources = tuple(node.inputs if node.kind == "Concat" else node.inputs[:1])
-            if fused := patterns.selection(node, self.trace, element, sources, output):
-                return [fused]
-        return None
-
-    def _dispatch(self, fused: Fused) -> KernelTask | None:
-        if isinstance(fused.op, View):
-            return KernelTask(fused, None)
-        choice, node = self.dispatcher.choose(fused.op), fused.nodes[0]
-        if choice.objection is None:
-            return KernelTask(fused, choice.row)
-        fallback = self.dispatcher.fallback(fused.op, choice, node.name, describe_inputs(node, self.trace))
-        if choice.row is None:
-            self.refused[node] = fallback
+        """A selecting node that the file itself applies to integers."""
+        element = str(self.graph.type_of(node.input(0)).dtype)
+        if element not in INTEGER_RANGES:
             return None
-        return KernelTask(fused, choice.row, fallback)
+        x, sources = Encoding.of(element, 1.0), tuple(operands(node))
+        wanted = [(name, part) for part, name in enumerate(node.outputs) if name in self.needed]
+        parts = [selection(node, self.trace, x, sources, *pair) for pair in wanted]
+        return [step for part in parts for step in part or ()] if all(parts) else None
+
+    def _apply_in_float(self, node: Node) -> list[Fused] | None:
+        """Glue after a kernel, or a view that only kernels read."""
+        output = node.outputs[0]
+        if node in self.trace.glue:
+            return None if node in self.refused else self.trace.glue[node]
+        wanted_in_float = output in self.needed_in_float or output in self.trace.outputs
+        if node.kind not in VIEWS or wanted_in_float or node.name in self.trace.excluded:
+            return None
+        is_float = self.graph.type_of(output).dtype == np.float32
+        return selection(node, self.trace, FLOAT, (node.inputs[0],), output) if is_float else None
+
+    def _dispatch(self, steps: list[Fused] | None) -> list[KernelTask]:
+        """A task for each step, or none at all."""
+        tasks = []
+        for fused in steps or ():
+            if isinstance(fused.op, View):
+                tasks.append(KernelTask(fused, None))
+                continue
+            choice, node, fallback = self.dispatcher.choose(fused.op), fused.nodes[0], None
+            if choice.objection and (not fused.optional or self._is_quantized(node)):
+                fallback = self.dispatcher.fallback(
+                    fused.op, choice, node.name, describe_inputs(node, self.trace)
+                )
+            if choice.row is None:
+                self.refused |= {node: fallback} if fallback else {}
+                return []
+            tasks.append(KernelTask(fused, choice.row, fallback))
+        return tasks
+
+    def _is_quantized(self, node: Node) -> bool:
+        return self.trace.may_fuse([node]) and is_quantized(node, self.trace)
 
     def _refuse(self, node: Node, reason: str) -> None:
         if fallback := float_fallback(node, self.trace, self.dispatcher, reason):

@@ -20,6 +20,13 @@ class Unlowerable(Exception):
     """The file has this node quantized, in a form that no op describes. The argument is the reason."""
 
 
+class Refusal(Exception):
+    """The same, for another node than the one at hand."""
+
+    def __init__(self, node: Node, reason: str) -> None:
+        self.node, self.reason = node, reason
+
+
 def stored_dtype(node: Node, graph: Graph) -> str:
     """The integer type that a Q writes or a DQ reads."""
     if node.input(2):

@@ -20,6 +20,8 @@ _OP_NAMES = {
         "add": "Add",
         "mul": "Mul",
         "concat": "Concat",
+        "pad": "Pad",
+        "slice": "Slice Split",
         "resize": "Resize Upsample",
         "quantize": "QuantizeLinear DynamicQuantizeLinear",
         "dequantize": "DequantizeLinear",
@@ -34,14 +36,14 @@ def float_fallback(
     node: Node, trace: Trace, dispatcher: Dispatcher, reason: str | None = None
 ) -> Fallback | None:
     """The fallback that running this node in float is, or None if the file has it in float."""
-    if not _is_quantized(node, trace) and (reason is None or node.kind == DEQUANTIZE):
+    if not is_quantized(node, trace) and (reason is None or node.kind == DEQUANTIZE):
         return None
     op, dtype, matrix = _op_name(node, trace), _dtype(node, trace), dispatcher.matrix
     elsewhere: tuple[str, ...] = ()
     if not matrix.rows(op, dispatcher.home, dtype):
         elsewhere = tuple(name for name in matrix.tables.backends if matrix.rows(op, name, dtype))
         gap = dispatcher.objection(op, dtype, {})
-        reason = f"{reason}, and {gap}" if reason and dtype in matrix.tables.dtypes else reason or gap
+        reason = f"{reason}, and {gap}" if reason and dtype in matrix.tables.dtypes_of(op) else reason or gap
     unstored = next((trace.unstored[name] for name in node.inputs if name in trace.unstored), None)
     return Fallback(
         op,
@@ -70,7 +72,7 @@ def describe_inputs(node: Node, trace: Trace) -> str:
     return ", ".join(described)
 
 
-def _is_quantized(node: Node, trace: Trace) -> bool:
+def is_quantized(node: Node, trace: Trace) -> bool:
     """By the convention of QDQ: all that it reads is dequantized, and all that it writes is rounded."""
     if node.op_type == DEQUANTIZE:
         return node.inputs[0] not in trace.graph.constants

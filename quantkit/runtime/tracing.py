@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
 
 from quantkit.backends.encoding import Encoding
 from quantkit.backends.operators import Op
-from quantkit.graph.metadata import float_reasons
+from quantkit.graph.chains import Chains
+from quantkit.graph.metadata import excluded_nodes, float_reasons
 from quantkit.graph.model import Graph, Node
 
 
@@ -21,21 +26,33 @@ class Stored:
 
 @dataclass(frozen=True)
 class Fused:
-    """One op that does the work of `nodes`, the first of which names it."""
+    """One op that does the work of `nodes`, the first of which names it.
+
+    An `optional` op stands for nodes that could be float in the file, and is then no fallback anywhere.
+    """
 
     op: Op
     inputs: tuple[str, ...]
     output: str
     nodes: tuple[Node, ...]
+    optional: bool = False
 
 
 class Trace:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    """`runs_as_asked` tells whether the backend that was asked for takes an op."""
+
+    def __init__(self, graph: Graph, runs_as_asked: Callable[[Op], bool]) -> None:
+        self.graph, self.runs_as_asked = graph, runs_as_asked
         self.producers = graph.producers()
         self.consumers = graph.consumers()
         self.outputs = set(graph.outputs)
         self.kept_in_float = float_reasons(graph)
+        self.excluded = excluded_nodes(graph)
+        self.chains = Chains(graph, self.excluded)
+        self.from_kernels: set[str] = set()
+        """The float tensors that a kernel is expected to write."""
+        self.glue: dict[Node, list[Fused]] = {}
+        """For a float node that follows a kernel, the float32 ops that give its result."""
         self.stored: dict[str, Stored] = {}
         """The float tensors that have a per-tensor integer form."""
         self.unstored: dict[str, str] = {}
@@ -48,6 +65,22 @@ class Trace:
         node = self.producers.get(name)
         private = len(self.consumers[name]) == 1 and name not in self.outputs
         return node if node and private and node.name not in self.kept_in_float else None
+
+    def may_fuse(self, nodes: Iterable[Node]) -> bool:
+        return not any(node.name in self.kept_in_float for node in nodes)
+
+    def maker(self, name: str, *kinds: str) -> Node | None:
+        """The node that makes the tensor, if it is of one of these kinds."""
+        node = self.producers.get(name)
+        return node if node and node.kind in kinds and node.name not in self.excluded else None
+
+    def with_constant(self, node: Node) -> tuple[str, NDArray[np.float32]] | None:
+        """The variable and the float32 constant of a node with one of each. Add and Mul may swap them."""
+        for variable, constant in (node.inputs, node.inputs[::-1])[: 2 if node.kind in ("Add", "Mul") else 1]:
+            values = self.graph.constants.get(constant)
+            if values is not None and values.dtype == np.float32 and variable not in self.graph.constants:
+                return variable, values
+        return None
 
     def is_weight(self, node: Node) -> bool:
         return node.kind == "DequantizeLinear" and all(name in self.graph.constants for name in node.reads)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from quantkit.backends.encoding import NO_CLIP, Encoding
+from quantkit.backends.operators import MatMul
 from quantkit.graph.attributes import invalid
 from quantkit.graph.model import Graph, Node
+from quantkit.runtime.patterns.weighted import channels_first, weighted_op
 from quantkit.runtime.qdq import Unlowerable, encoding_from
 from quantkit.runtime.tracing import Fused
-from quantkit.runtime.weighted import channels_first, weighted_op
 
 QLINEAR = {"QLinearConv", "QLinearMatMul"}
 
@@ -23,13 +24,19 @@ def lower_qlinear(node: Node, graph: Graph) -> Fused:
     x, w, out = encoding(1, 0), encoding(4, axis), encoding(6, 0)
     if x.axis is not None or out.axis is not None:
         raise Unlowerable("its input or output has more than one scale")
+    stored = [graph.type_of(node.inputs[index]) for index in (0, 3)]
+    if [str(kind.dtype) for kind in stored] != [x.dtype, w.dtype]:
+        raise invalid(node, "has a zero point of another type than its tensor")
+    is_layer = node.inputs[3] in graph.constants and stored[1].rank == 2
+    if (
+        node.kind == "QLinearMatMul"
+        and not is_layer
+        and w.axis is None
+        and all(kind.rank != 1 for kind in stored)
+    ):
+        return Fused(MatMul(x=x, y=w, out=out), (node.inputs[0], node.inputs[3]), node.outputs[0], (node,))
     if node.inputs[3] not in graph.constants:
         raise Unlowerable("its weights are not constant")
-    if (str(graph.type_of(node.inputs[0]).dtype), graph.constants[node.inputs[3]].dtype.name) != (
-        x.dtype,
-        w.dtype,
-    ):
-        raise invalid(node, "has a zero point of another type than its tensor")
     weights, w = channels_first(node, graph.constants[node.inputs[3]], w, axis)
     bias = graph.constants.get(node.input(8)) if node.input(8) else np.zeros(len(weights))
     if bias is None:

@@ -1,4 +1,4 @@
-"""Lowers Conv, Gemm and MatMul, with the bias and residual additions that follow them."""
+"""Lowers convolutions, Gemm and MatMul, with the bias and residual additions that follow them."""
 
 from __future__ import annotations
 
@@ -8,30 +8,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.backends.encoding import Clip, Encoding
-from quantkit.backends.operators import Conv, Fc, Weighted
-from quantkit.graph.attributes import invalid, window_of
+from quantkit.backends.encoding import FLOAT, Clip, Encoding
+from quantkit.backends.operators import Conv, ConvTranspose, Fc, Weighted
+from quantkit.graph.attributes import invalid, transposed_window, window_of
 from quantkit.graph.model import Node
 from quantkit.runtime.qdq import DEQUANTIZE, Unlowerable, read_encoding
-from quantkit.runtime.tracing import Fused, Stored, Trace
+from quantkit.runtime.tracing import Fused, Trace
 
-PRODUCTS = {"Conv", "Gemm", "MatMul"}
+PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A product, and the Adds after it: of constants, then of at most one stored residual."""
+    """A product, and the Adds after it: of constants, then of at most one residual."""
 
     product: Node
     adds: tuple[Node, ...] = ()
     biases: tuple[str, ...] = ()
-    residual: Stored | None = None
+    residual: tuple[str, Encoding] | None = None
 
 
 def find_layer(last: Node, trace: Trace, *, may_add_residual: bool = True) -> Layer | None:
     """The quantized layer that ends at this node, if there is one."""
     if last.kind in PRODUCTS:
-        return Layer(last) if all(map(trace.is_dequantized, last.inputs[:2])) else None
+        quantized = all(map(trace.is_dequantized, last.inputs[:2]))
+        return Layer(last) if quantized and not multiplies_activations(last, trace) else None
     if last.kind != "Add":
         return None
     for main, other in (last.inputs, last.inputs[::-1]):
@@ -41,11 +42,22 @@ def find_layer(last: Node, trace: Trace, *, may_add_residual: bool = True) -> La
             layer = find_layer(before, trace) if before.kind in PRODUCTS else None
             if layer and _per_channel(values.shape, layer.product, trace):
                 return replace(layer, adds=(last,), biases=(other,))
-        elif may_add_residual and other in trace.stored:
+        elif may_add_residual and (residual := _residual(main, other, trace)):
             layer = find_layer(before, trace, may_add_residual=False)
-            if layer and _cannot_broadcast(main, other, trace):
-                return replace(layer, adds=(*layer.adds, last), residual=trace.stored[other])
+            if layer and layer.product.kind != "ConvTranspose":
+                return replace(layer, adds=(*layer.adds, last), residual=residual)
     return None
+
+
+def multiplies_activations(node: Node, trace: Trace) -> bool:
+    """Whether this is a MatMul of two stored tensors, of which the second is no matrix of weights."""
+    if node.kind != "MatMul" or not all(name in trace.stored for name in node.inputs):
+        return False
+    weights = trace.graph.constants.get(trace.stored[node.inputs[1]].name)
+    reader = trace.maker(node.inputs[1], "Transpose")
+    return (weights is None or weights.ndim > 2) and not (
+        reader and _constant(reader.inputs[0], trace) is not None
+    )
 
 
 def lower_layer(layer: Layer, trace: Trace, out: Encoding, clip: Clip, output: str) -> Fused:
@@ -63,12 +75,14 @@ def lower_layer(layer: Layer, trace: Trace, out: Encoding, clip: Clip, output: s
             raise Unlowerable("its bias is not constant")
         if node.kind == "Gemm" and not _per_channel(values.shape, node, trace):
             raise Unlowerable("its bias differs from row to row")
-        if node.kind == "Conv" and values.shape != (len(weights),):
+        if node.kind != "Gemm" and values.shape != (len(weights),):
             raise invalid(node, f"has {values.size} biases for {len(weights)} channels")
         bias = bias + _in_steps(own_bias, step, trace) * node.get("beta", 1.0)
-    residual = layer.residual
-    op = weighted_op(node, x.encoding, weights, w, bias, out, clip, residual.encoding if residual else None)
-    return Fused(op, (x.name, residual.name) if residual else (x.name,), output, (node, *layer.adds))
+    inputs, residual = (
+        ((x.name, layer.residual[0]), layer.residual[1]) if layer.residual else ((x.name,), None)
+    )
+    op = weighted_op(node, x.encoding, weights, w, bias, out, clip, residual)
+    return Fused(op, inputs, output, (node, *layer.adds))
 
 
 def weighted_op(
@@ -98,8 +112,12 @@ def weighted_op(
         op = Fc(**fields)
     elif len(weights) % (groups := node.get("group", 1)):
         raise invalid(node, f"cannot split {len(weights)} channels into {groups} groups")
-    else:
+    elif node.kind != "ConvTranspose":
         op = Conv(**fields, window=window_of(node, weights.shape), groups=groups)
+    elif window := transposed_window(node, weights.shape):
+        op = ConvTranspose(**fields, window=window, groups=groups)
+    else:
+        raise Unlowerable("conv_transpose takes pads, not an output shape")
     with np.errstate(over="ignore"):
         if not np.isfinite(op.multipliers).all():
             raise Unlowerable("the ratio of its scales overflows float32")
@@ -134,7 +152,14 @@ def _weights(node: Node, trace: Trace) -> tuple[NDArray[Any], Encoding]:
             raise invalid(transpose, f"has the permutation {perm} for {weights.ndim} axes")
         weights = weights.transpose(perm)
         w = replace(w, axis=None if w.axis is None else perm.index(w.axis % weights.ndim))
-    return channels_first(node, weights, w, 0 if node.kind == "Conv" or node.get("transB") else 1)
+    weights, w = channels_first(node, weights, w, 0 if node.kind == "Conv" or node.get("transB") else 1)
+    if node.kind != "ConvTranspose" or (groups := node.get("group", 1)) == 1:
+        return weights, w
+    # Each group has all the stored output channels, and its own share of the input channels.
+    if weights.shape[1] % groups:
+        raise invalid(node, f"cannot split {weights.shape[1]} channels into {groups} groups")
+    scale, zero_point = (np.tile(values, groups) for values in (w.scale, w.zero_point))
+    return np.concatenate(np.split(weights, groups, axis=1)), Encoding.of(w.dtype, scale, zero_point, axis=0)
 
 
 def _from_dq(name: str, trace: Trace) -> bool:
@@ -163,11 +188,22 @@ def _per_channel(shape: tuple[int, ...], product: Node, trace: Trace) -> bool:
     weights = trace.graph.type_of(product.inputs[1]).shape or ()
     if product.kind == "Conv":
         wanted = (1, *weights[:1], *(1,) * (len(weights) - 2))
+    elif product.kind == "ConvTranspose":
+        wanted = (1, *(result or ())[1:2], *(1,) * (len(weights) - 2))
     else:
         rank = 2 if product.kind == "Gemm" else len(result or (1,))
         wanted = (*(1,) * (rank - 1), *(weights[:1] if product.get("transB") else weights[-1:]))
     pairs = zip(shape[::-1], wanted[::-1], strict=False)
     return len(shape) <= len(wanted) and all(size in (1, limit) for size, limit in pairs)
+
+
+def _residual(main: str, other: str, trace: Trace) -> tuple[str, Encoding] | None:
+    if not _cannot_broadcast(main, other, trace):
+        return None
+    if stored := trace.stored.get(other):
+        return stored.name, stored.encoding
+    ranks = {trace.graph.type_of(name).rank for name in (main, other)}
+    return (other, FLOAT) if len(ranks) == 1 and None not in ranks else None
 
 
 def _cannot_broadcast(main: str, residual: str, trace: Trace) -> bool:

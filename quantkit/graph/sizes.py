@@ -1,0 +1,105 @@
+"""The arithmetic that exporters do on shapes, as functions of those shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantkit.backends.operators import Shape
+from quantkit.errors import DataError
+from quantkit.graph.model import Graph, Node
+from quantkit.graph.tensors import numpy_dtype
+
+_MAX_ARITHMETIC_NODES = 256
+
+Values = NDArray[Any]
+
+
+def _slice(node: Node, x: Values, *bounds: Values | None) -> Values:
+    # Sizes form a vector, so there is one axis to slice.
+    starts, ends, _, steps = (
+        (*bounds, None, None)[:4] if bounds else (node.get("starts"), node.get("ends"), 0, None)
+    )
+    assert starts is not None and ends is not None
+    return x[int(starts[0]) : int(ends[0]) : 1 if steps is None else int(steps[0])]
+
+
+def _axes(node: Node, axes: Values | None) -> tuple[int, ...]:
+    return tuple(node.get("axes", ()) if axes is None else axes.reshape(-1).tolist())
+
+
+def _divide(node: Node, a: Values, b: Values) -> Any:
+    return a / b if a.dtype.kind == "f" else np.trunc(a / b).astype(a.dtype)
+
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "Add": lambda node, a, b: a + b,
+    "Cast": lambda node, x: x.astype(numpy_dtype(node.get("to"))),
+    "Ceil": lambda node, x: np.ceil(x),
+    "Concat": lambda node, *parts: np.concatenate(parts, node.get("axis")),
+    "Div": _divide,
+    "Floor": lambda node, x: np.floor(x),
+    "Gather": lambda node, x, indices: np.take(x, indices, node.get("axis", 0)),
+    "Identity": lambda node, x: x,
+    "Mod": lambda node, a, b: np.fmod(a, b) if node.get("fmod") else a % b,
+    "Mul": lambda node, a, b: a * b,
+    "Reshape": lambda node, x, shape: x.reshape(shape),
+    "Slice": _slice,
+    "Squeeze": lambda node, x, axes=None: np.squeeze(x, _axes(node, axes) or None),
+    "Sub": lambda node, a, b: a - b,
+    "Unsqueeze": lambda node, x, axes=None: np.expand_dims(x, _axes(node, axes)),
+}
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Small tensors that follow from `constants` and the shapes of `sources`, through `nodes`."""
+
+    names: tuple[str, ...] = ()
+    nodes: tuple[Node, ...] = ()
+    constants: Mapping[str, Values] = field(default_factory=dict)
+
+    @cached_property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(node.inputs[0] for node in self.nodes if node.kind == "Shape"))
+
+    def __call__(self, shapes: Sequence[Shape]) -> list[list[Any]]:
+        """The values of each name, flat; none for an omitted one."""
+        values, measured = dict(self.constants), dict(zip(self.sources, shapes, strict=True))
+        try:
+            for node in self.nodes:
+                if node.kind == "Shape":
+                    result = np.array(measured[node.inputs[0]][node.get("start") : node.get("end")], np.int64)
+                else:
+                    result = _ARITHMETIC[node.kind](node, *map(values.get, node.inputs))
+                values[node.outputs[0]] = np.asarray(result)
+        except (IndexError, TypeError, ValueError) as error:
+            raise DataError(f"its sizes cannot be computed from {list(shapes)}: {error}") from error
+        return [values[name].reshape(-1).tolist() if name else [] for name in self.names]
+
+
+def read_sizes(names: Sequence[str], graph: Graph, producers: Mapping[str, Node]) -> Sizes | None:
+    """None if one of the tensors depends on more than shapes."""
+    nodes: dict[Node, None] = {}
+    constants: dict[str, Values] = {}
+    visited: set[Node] = set()
+
+    def trace(name: str) -> bool:
+        if name in graph.constants:
+            constants[name] = graph.constants[name]
+            return constants[name].ndim <= 1
+        maker = producers.get(name)
+        if maker is None or maker in visited or len(visited) > _MAX_ARITHMETIC_NODES:
+            return maker in nodes
+        visited.add(maker)
+        if maker.kind != "Shape" and not (maker.kind in _ARITHMETIC and all(map(trace, maker.reads))):
+            return False
+        nodes[maker] = None
+        return True
+
+    return Sizes(tuple(names), tuple(nodes), constants) if all(map(trace, filter(None, names))) else None

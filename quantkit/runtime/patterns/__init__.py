@@ -1,0 +1,1 @@
+"""The groups of ONNX nodes that are one op."""
