@@ -12,6 +12,7 @@ from quantkit.errors import ModelError, OptionError
 from quantkit.graph.loading import ModelSource, load
 from quantkit.graph.model import Graph
 from quantkit.quantizer.budget import Budget
+from quantkit.quantizer.dynamic import quantize_dynamic
 from quantkit.quantizer.folding import fold
 from quantkit.quantizer.model import QuantizedModel
 from quantkit.quantizer.options import Options, Progress, as_patterns, excluded_nodes
@@ -71,7 +72,7 @@ def quantize(
         progress=progress or (lambda stage, done, total: None),
     )
     fold(graph, request.excluded, depthwise_norms=options.per_channel and options.mode == "static")
-    return quantize_static(request, calibration)
+    return (quantize_dynamic if mode == "dynamic" else quantize_static)(request, calibration)
 
 
 def _is_torch_module(model: object) -> TypeGuard[torch.nn.Module]:

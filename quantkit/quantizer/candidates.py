@@ -16,7 +16,7 @@ from quantkit.graph.chains import Chain, Chains
 from quantkit.graph.model import Graph, Node
 from quantkit.quantizer.affine import affine_of
 from quantkit.quantizer.layers import Layer
-from quantkit.quantizer.linear import LINEAR, MEASURES, VIEWS, Linear, obstacle, sole_readers, with_bias
+from quantkit.quantizer.linear import LINEAR, MEASURES, Linear, obstacle, sole_readers, with_bias
 from quantkit.quantizer.tables import table_of
 from quantkit.quantizer.target import Target
 from quantkit.quantizer.unweighted import unweighted_op
@@ -41,6 +41,7 @@ class Candidates:
     def __init__(self, graph: Graph, target: Target, excluded: Mapping[str, str]) -> None:
         self._graph, self._target, self._excluded = graph, target, excluded
         self._sole_reader, self._consumers = sole_readers(graph), graph.consumers()
+        self._producers = graph.producers()
         self._taken = {node.name for node in shape_arithmetic(graph)}
         self.layers: list[Layer] = []
         self.reasons: dict[str, str] = {}
@@ -126,7 +127,7 @@ class Candidates:
         graph = self._graph
         if node.kind == "Gather" and node.inputs[0] in graph.constants:
             return table_layer(node, graph)
-        op = None if node.kind in VIEWS else unweighted_op(node, graph, self._target.placeholder)
+        op = unweighted_op(node, graph, self._producers, self._target.placeholder)
         if isinstance(op, str):
             return op
         inputs = node.inputs if isinstance(op, ops.Add | ops.Mul | ops.Concat) else node.inputs[:1]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.backends.window import Window
-from quantkit.graph.attributes import invalid, window_of
+from quantkit.graph.attributes import invalid, transposed_window, window_of
 from quantkit.graph.model import Graph, Node
 
 Floats = NDArray[np.floating[Any]]
@@ -119,6 +119,8 @@ def obstacle(node: Node, graph: Graph) -> str | None:
         return "its weights are empty or not finite"
     if node.kind == "ConvTranspose" and node.get("group", 1) != 1:
         return "ONNX cannot give each output channel of a grouped ConvTranspose a scale of its own"
+    if node.kind == "ConvTranspose" and not transposed_window(node, weights.shape):
+        return "it states an output shape, and conv_transpose takes pads"
     if node.kind not in CONVOLUTIONS and weights.ndim != 2:
         return f"its weights have {weights.ndim} axes, and fc takes a matrix"
     if node.get("transA", 0) or node.get("alpha", 1) != 1 or (bias and node.get("beta", 1) != 1):

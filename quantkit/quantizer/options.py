@@ -39,10 +39,13 @@ class Options:
     def __post_init__(self) -> None:
         one_of("activations", self.activations, ("uint8", "int8"))
         one_of("effort", self.effort, ("fast", "normal"))
-        if one_of("mode", self.mode, ("static", "dynamic")) == "dynamic":
-            raise OptionError("This release has no dynamic mode; use mode='static' with calibration data.")
+        one_of("mode", self.mode, ("static", "dynamic"))
         if self.method is not None:
             one_of("method", self.method, tuple(METHODS))
+            if self.mode == "dynamic":
+                raise OptionError(
+                    "method chooses calibrated ranges, and dynamic mode has none; leave it out."
+                )
         if not isinstance(self.per_channel, bool | np.bool_):
             raise OptionError(f"per_channel is {self.per_channel!r}; use True or False.")
 
