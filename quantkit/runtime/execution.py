@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from quantkit.backends.interface import Array, Backend, Call, Segment
 from quantkit.backends.memory import last_uses
-from quantkit.backends.operators import Conv, Fc
+from quantkit.backends.operators import ConvTranspose, MatMul, Shape, Weighted
+from quantkit.errors import DataError
 from quantkit.graph.float_engine import FloatEngine
 from quantkit.graph.model import Graph
 from quantkit.runtime.arrays import device_of
@@ -47,6 +50,7 @@ class Executable:
             else _kernel_stage(stretch, dispatcher, threads)
             for stretch in plan.stretches
         ]
+        self._inputs, self._outputs = graph.inputs, graph.outputs
         self._finished = last_uses([stage.inputs for stage in self._stages], keep=graph.outputs)
         read = {*graph.outputs, *(name for stage in self._stages for name in stage.inputs)}
         self._constants = {name: value for name, value in graph.constants.items() if name in read}
@@ -66,11 +70,34 @@ class Executable:
                 arrays = [
                     self._placed(*pair, stage.on_device) for pair in zip(stage.inputs, arrays, strict=True)
                 ]
-            results = stage.program(arrays) if timings is None else _timed(stage, arrays, timings)
+            if stage.segment is not None and not all(array.size for array in arrays):
+                results = _nothing(stage.segment, arrays)
+            else:
+                results = stage.program(arrays) if timings is None else _timed(stage, arrays, timings)
             values.update(zip(stage.outputs, results, strict=True))
             for name in finished:
                 del values[name]
         return values
+
+    def refuse_non_finite(self, names: Collection[str]) -> set[str]:
+        """Those of the inputs that a kernel will check as it reads them, which saves a pass."""
+        refusers = (getattr(stage.program, "refuse_non_finite", None) for stage in self._stages)
+        return {name for refuse in refusers if refuse for name in refuse(names)}
+
+    def sole_program(self) -> Callable[[Array], dict[str, Array]] | None:
+        """All of `run` as one lean call, for a model of one input, one output and one CPU backend."""
+        if self.gpu or not len(self._stages) == len(self._inputs) == len(self._outputs) == 1:
+            return None
+        (stage,) = self._stages
+        if stage.segment is None or [*stage.inputs, *stage.outputs] != self._inputs + self._outputs:
+            return None
+        program, segment, (name,) = stage.program, stage.segment, self._outputs
+
+        def run(x: Array) -> dict[str, Array]:
+            (result,) = program([x]) if x.size else _nothing(segment, [x])
+            return {name: result if result.flags.c_contiguous else result.copy()}
+
+        return run
 
     def _placed(self, name: str, array: Array, on_device: bool) -> Array:
         assert self.gpu is not None
@@ -113,6 +140,27 @@ def _float_stage(stretch: Stretch, graph: Graph, threads: int) -> _Stage:
     return _Stage(program, engine.inputs, engine.outputs, False, stretch.steps)
 
 
+def _nothing(segment: Segment, arrays: list[Array]) -> list[Array]:
+    """Kernels take no empty tensor, but a model may make one, as a detector does that finds nothing."""
+    shapes = segment.shapes([array.shape for array in arrays])
+    if any(math.prod(shapes[name]) for name in segment.outputs):
+        name = next(name for name in segment.inputs if not math.prod(shapes[name]))
+        raise DataError(f"Tensor {name!r} is empty (shape {shapes[name]}); kernels need at least one value.")
+    dtypes = {call.output: call.op.out_dtype for call in segment.calls}
+    return [np.empty(shapes[name], dtypes[name]) for name in segment.outputs]
+
+
+def _operations(call: Call, shapes: Mapping[str, Shape]) -> int:
+    match call.op:
+        case ConvTranspose(weights=weights):
+            return 2 * math.prod(shapes[call.inputs[0]]) * weights.size // shapes[call.inputs[0]][1]
+        case Weighted(weights=weights):
+            return 2 * math.prod(shapes[call.output]) * math.prod(weights.shape[1:])
+        case MatMul():
+            return 2 * math.prod(shapes[call.output]) * shapes[call.inputs[0]][-1]
+    return 0
+
+
 def _timed(stage: _Stage, arrays: list[Array], timings: list[Timing]) -> list[Array]:
     start = time.perf_counter()
     results = stage.program(arrays)
@@ -120,12 +168,7 @@ def _timed(stage: _Stage, arrays: list[Array], timings: list[Timing]) -> list[Ar
     operations = [0] * len(stage.steps)
     if stage.segment is not None:
         shapes = stage.segment.shapes([array.shape for array in arrays])
-        operations = [
-            2 * math.prod(shapes[call.output]) * call.op.weights[0].size
-            if isinstance(call.op, Conv | Fc)
-            else 0
-            for call in stage.segment.calls
-        ]
+        operations = [_operations(call, shapes) for call in stage.segment.calls]
     if profile := getattr(stage.program, "profile", None):
         timings += zip(stage.steps, profile(arrays), operations, strict=True)
     else:  # The stage can only be timed as a whole.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from copy import copy
 from functools import partial
@@ -12,21 +12,20 @@ from typing import Any
 import numpy as np
 
 from quantkit.backends.cores import available_cores
-from quantkit.backends.interface import Array
-from quantkit.errors import DataError, OptionError, QuantkitError
+from quantkit.backends.operators import Shape
+from quantkit.errors import OptionError, QuantkitError
 from quantkit.graph.loading import ModelSource
-from quantkit.runtime.arrays import as_host_array, device_of
+from quantkit.runtime.arrays import device_of
 from quantkit.runtime.background import Worker
 from quantkit.runtime.dispatch import AUTO, Dispatcher
 from quantkit.runtime.execution import Executable, Timing
 from quantkit.runtime.fallback import FallbackPolicy
-from quantkit.runtime.lowering import FloatTask, KernelTask
+from quantkit.runtime.feeding import Feeder, Tensors, rounded_inputs
+from quantkit.runtime.lowering import FloatTask
 from quantkit.runtime.planning import make_plan
 from quantkit.runtime.steps import Explanation
 
 MAX_THREADS = 1024
-
-Tensors = dict[str, Array]
 
 
 class Session:
@@ -50,18 +49,32 @@ class Session:
         plan = make_plan(model, self._dispatcher)
         for found in plan.fallbacks:
             self._policy.report(found)
-        self._signature, self._explanation = plan.graph.signature, plan.explain()
+        self._explanation = plan.explain()
         tasks = [task for stretch in plan.stretches for task in stretch.tasks]
-        self._rounds = any(isinstance(task, KernelTask) and task.row for task in tasks)
         computed = {name for task in tasks if isinstance(task, FloatTask) or task.row for name in task.writes}
         # Any other output may be an input, a constant or a view of one, and so not the caller's to keep.
         self._is_fresh = {name: name in computed for name in plan.graph.outputs}
         self._executable = Executable(plan, self._dispatcher, threads)
+        rounded = rounded_inputs(plan.graph)
+        unchecked = rounded - self._executable.refuse_non_finite(rounded)
+        self._feeds = Feeder(plan.graph, self._dispatcher, self._policy, finite=unchecked)
         self._worker = Worker()
+        self._sole_program = (
+            None if unchecked or not all(self._is_fresh.values()) else self._executable.sole_program()
+        )
+        self._input_names = plan.graph.inputs
+        self._last_checked: tuple[Shape, np.dtype[Any]] | None = None
 
     def run(self, inputs: Any) -> Tensors:
         """Run on one array, or on a mapping by input name. Returns outputs by name, in order."""
-        return self._run(self._feeds(inputs))
+        if self._sole_program is None:
+            return self._run(self._feeds(inputs))
+        # The general path takes longer than a tiny model does.
+        x = inputs.get(self._input_names[0]) if type(inputs) is dict else inputs
+        if type(x) is not np.ndarray or (x.shape, x.dtype) != self._last_checked:
+            (x,) = self._feeds(inputs).values()
+            self._last_checked = x.shape, x.dtype
+        return self._sole_program(x)
 
     def submit(
         self, inputs: Any, on_complete: Callable[[Tensors | None, QuantkitError | None], object] | None = None
@@ -70,7 +83,7 @@ class Session:
         if on_complete is not None and not callable(on_complete):
             raise OptionError(f"on_complete is {on_complete!r}; give a function of (outputs, error).")
         try:
-            feeds = {name: copy(value) for name, value in self._feeds(inputs).items()}
+            feeds = {name: self._copied(value) for name, value in self._feeds(inputs).items()}
         except QuantkitError as error:
             return self._worker.submit(partial(_raise, error), on_complete)
         return self._worker.submit(partial(self._run, feeds), on_complete)
@@ -92,45 +105,16 @@ class Session:
             for name in self._is_fresh:
                 if on_device or device_of(values[name]) != "cpu":
                     values[name] = gpu.to_device(values[name]) if on_device else gpu.to_host(values[name])
-        return {name: _owned(values[name], fresh) for name, fresh in self._is_fresh.items()}
+        return {name: self._owned(values[name], fresh) for name, fresh in self._is_fresh.items()}
 
-    def _feeds(self, inputs: Any) -> Tensors:
-        wanted = self._signature.inputs
-        if not isinstance(inputs, Mapping):
-            if len(wanted) != 1:
-                raise DataError(f"The model takes {self._signature or 'nothing'}; pass a dict by input name.")
-            inputs = dict.fromkeys(wanted, inputs)
-        for name in wanted:
-            if name not in inputs:
-                raise DataError(
-                    f"Input {name!r} is missing: got {list(inputs)}; the model takes {self._signature}."
-                )
-        return {name: self._feed(name, inputs[name]) for name in wanted}
+    def _copied(self, value: Any) -> Any:
+        gpu = self._executable.gpu
+        return gpu.copy(value) if gpu and device_of(value) != "cpu" else copy(value)
 
-    def _feed(self, name: str, value: Any) -> Array:
-        if self._signature.inputs[name].container is not None:
-            return value
-        if device_of(value) == "cpu":
-            array = as_host_array(value, f"input {name!r}", self._dispatcher.asked, self._policy)
-        else:
-            cuda = self._dispatcher.matrix.backend("cuda")
-            array = cuda.to_device(value) if self._executable.gpu else cuda.to_host(cuda.to_device(value))
-        self._signature.check(name, array)
-        if self._rounds:
-            if array.size == 0:
-                raise DataError(f"Input {name!r} is empty (shape {array.shape}); pass at least one sample.")
-            # Rounding would turn NaN into an ordinary number. Looking at a device array would stall it.
-            if array.dtype.kind == "f" and device_of(array) == "cpu" and not np.isfinite(array).all():
-                raise DataError(
-                    f"Input {name!r} holds NaN or infinity, which int8 cannot; check the preprocessing."
-                )
-        return array
-
-
-def _owned(value: Any, fresh: bool) -> Any:
-    if not hasattr(value, "strides"):
-        return value  # A sequence or a map, from the float engine.
-    return value if fresh and value.flags.c_contiguous else value.copy(order="C")
+    def _owned(self, value: Any, fresh: bool) -> Any:
+        if not hasattr(value, "strides") or (fresh and value.flags.c_contiguous):
+            return value  # What has no strides is a sequence or a map, from the float engine.
+        return value.copy(order="C") if device_of(value) == "cpu" else self._copied(value)
 
 
 def _raise(error: QuantkitError) -> Tensors:

@@ -1,0 +1,77 @@
+"""Checks what a caller passes to a session against what the model takes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from quantkit.backends.interface import Array
+from quantkit.errors import DataError
+from quantkit.graph.model import Graph
+from quantkit.runtime.arrays import as_host_array, device_of
+from quantkit.runtime.dispatch import Dispatcher
+from quantkit.runtime.fallback import FallbackPolicy
+
+Tensors = dict[str, Array]
+
+
+def rounded_inputs(graph: Graph) -> set[str]:
+    """The inputs whose values reach a quantizing node. A mask stops at its Softmax, and may be infinite."""
+    reaching: set[str] = set()
+    for node in reversed(graph.nodes):
+        passes_on = node.kind not in ("Softmax", "Shape") and not reaching.isdisjoint(node.outputs)
+        if passes_on or node.kind.endswith("QuantizeLinear"):
+            reaching.update(node.reads)
+    return reaching.intersection(graph.inputs)
+
+
+class Feeder:
+    """The inputs named in `finite` may hold neither NaN nor infinity, which rounding would hide."""
+
+    def __init__(
+        self, graph: Graph, dispatcher: Dispatcher, policy: FallbackPolicy, finite: Collection[str]
+    ) -> None:
+        self._signature, self._dispatcher, self._policy, self._finite = (
+            graph.signature,
+            dispatcher,
+            policy,
+            finite,
+        )
+        self._rounded = rounded_inputs(graph)
+        self._keeps_device_arrays = dispatcher.device_of(dispatcher.home) != "cpu"
+
+    def __call__(self, inputs: Any) -> Tensors:
+        wanted = self._signature.inputs
+        if not isinstance(inputs, Mapping):
+            if len(wanted) != 1:
+                raise DataError(f"The model takes {self._signature or 'nothing'}; pass a dict by input name.")
+            inputs = dict.fromkeys(wanted, inputs)
+        for name in wanted:
+            if name not in inputs:
+                raise DataError(
+                    f"Input {name!r} is missing: got {list(inputs)}; the model takes {self._signature}."
+                )
+        return {name: self._feed(name, inputs[name]) for name in wanted}
+
+    def _feed(self, name: str, value: Any) -> Array:
+        if self._signature.inputs[name].container is not None:
+            return value
+        if device_of(value) == "cpu":
+            array = as_host_array(value, f"input {name!r}", self._dispatcher.asked, self._policy)
+        else:
+            cuda = self._dispatcher.matrix.backend("cuda")
+            array = (
+                cuda.to_device(value) if self._keeps_device_arrays else cuda.to_host(cuda.to_device(value))
+            )
+        self._signature.check(name, array)
+        if name in self._rounded and array.shape[:1] == (0,):
+            raise DataError(f"Input {name!r} is empty (shape {array.shape}); pass at least one sample.")
+        # Looking at a device array would stall it.
+        on_host = name in self._finite and array.dtype.kind == "f" and device_of(array) == "cpu"
+        if on_host and not np.isfinite(array).all():
+            raise DataError(
+                f"Input {name!r} holds NaN or infinity, which int8 cannot; check the preprocessing."
+            )
+        return array
