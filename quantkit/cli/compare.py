@@ -12,11 +12,10 @@ from quantkit.cli.options import (
     Format,
     FormatOption,
     PictureFlags,
-    check_output,
-    model_files,
     with_picture_flags,
 )
 from quantkit.cli.terminal import note, progress_bar, show, show_json
+from quantkit.graph.files import check_output
 from quantkit.graph.loading import load
 from quantkit.report.measure import measure
 
@@ -40,9 +39,7 @@ def compare(
     """Measure an int8 model against its float original, layer by layer."""
     source = pictures.open(data, load(quantized))
     if html:
-        check_output(
-            html, [*model_files(float_model), *model_files(quantized), *source.files, labels or data]
-        )
+        check_output(html, [*load(float_model).files, *load(quantized).files, *source.files, labels or data])
     with progress_bar() as progress:
         result = measure(float_model, quantized, source, labels, output_name, None, progress)
     if form == "json":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from quantkit.cli.terminal import note
-from quantkit.errors import OptionError, QuantkitError
+from quantkit.errors import OptionError
 
 if TYPE_CHECKING:
     from quantkit.data.paths import FileData
@@ -119,32 +119,3 @@ def numbers(flag: str, text: str, kind: type[int] | type[float]) -> tuple[Any, .
     except ValueError:
         example = "224 or 48x320" if kind is int else "0.5 or 0.485,0.456,0.406"
         raise OptionError(f"{flag} is {text!r}; write it like {example}.") from None
-
-
-def check_output(output: Path, inputs: Iterable[Path]) -> None:
-    """Refuses, before any long work, a path that cannot be written or that would replace an input."""
-    if output.is_dir():
-        raise QuantkitError(f"The output {str(output)!r} is a folder; give a file name.")
-    if not output.parent.is_dir():
-        raise QuantkitError(f"Cannot write {str(output)!r}: its folder does not exist. Create it first.")
-    for path in inputs if output.exists() else ():
-        if path.exists() and output.samefile(path):
-            raise QuantkitError(
-                f"The output {str(output)!r} is the input {str(path)!r}, which would be lost. Rename it."
-            )
-
-
-def model_files(model: Path) -> list[Path]:
-    """The model and the files that hold its weights."""
-    from quantkit.graph.model import bodies
-    from quantkit.graph.reading import read_file
-
-    locations: set[str] = set()
-    pending = [read_file(model).graph]
-    while pending:
-        graph = pending.pop()
-        attributes = [attribute for node in graph.node for attribute in node.attribute]
-        pending.extend(bodies(attributes))
-        for tensor in (*graph.initializer, *(attribute.t for attribute in attributes)):
-            locations.update(entry.value for entry in tensor.external_data if entry.key == "location")
-    return [model, *(model.parent / location for location in locations)]

@@ -14,12 +14,11 @@ from quantkit.cli.options import (
     FormatOption,
     ModelArgument,
     PictureFlags,
-    check_output,
-    model_files,
     with_picture_flags,
 )
 from quantkit.cli.terminal import note, progress_bar, show, show_json
 from quantkit.errors import OptionError
+from quantkit.graph.files import check_output
 from quantkit.graph.loading import load
 
 
@@ -57,12 +56,12 @@ def quantize(
         raise OptionError(f"Give calibration samples with --data. {DATA_HELP}")
     if budget_data and min_agreement is None:
         raise OptionError("--budget-data is for a budget; set one with --min-agreement.")
-    calibration, held_out = (
-        pictures.open(path, load(model)) if path else None for path in (data, budget_data)
-    )
+    graph = load(model)
+    calibration, held_out = (pictures.open(path, graph) if path else None for path in (data, budget_data))
     budget = None if min_agreement is None else qk.Budget(min_agreement=min_agreement, data=held_out)
     samples = [file for source in (calibration, held_out) if source for file in source.files]
-    check_output(output, [*model_files(model), *samples])
+    check_output(output, [*graph.files, *samples])
+    del graph  # Or its weights would be in memory twice.
     with progress_bar() as progress:
         quantized = qk.quantize(
             model,

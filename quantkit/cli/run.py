@@ -18,15 +18,13 @@ from quantkit.cli.options import (
     ModelArgument,
     PictureFlags,
     ThreadsOption,
-    check_output,
-    model_files,
     with_picture_flags,
 )
 from quantkit.cli.terminal import note, progress_bar, show
 from quantkit.data.batches import counted_batches
 from quantkit.data.folder import ImageFolder
 from quantkit.errors import DataError, OptionError
-from quantkit.graph.files import atomic_write
+from quantkit.graph.files import atomic_write, check_output
 from quantkit.graph.loading import load
 from quantkit.report.text import columns
 
@@ -51,7 +49,7 @@ def run(
     graph = load(model)
     source = pictures.open(data, graph)
     if output:
-        check_output(output, [*model_files(model), *source.files])
+        check_output(output, [*graph.files, *source.files])
         if output.suffix == ".npy" and len(graph.outputs) > 1:
             raise OptionError(f"The model has {len(graph.outputs)} outputs and an .npy holds one; use .npz.")
     session = qk.Session(model, backend=backend, fallback=fallback, threads=threads)

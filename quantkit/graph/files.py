@@ -4,12 +4,30 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from quantkit.errors import ModelError, QuantkitError
+
+
+def check_output(
+    path: str | os.PathLike[str], inputs: Iterable[Path], error: type[QuantkitError] = QuantkitError
+) -> None:
+    """Refuses a path that cannot be written, or that would replace an input. Call it before long work."""
+    output = Path(path)
+    if os.path.isdir(output):  # noqa: PTH112 (never raises)
+        raise error(f"The output {str(output)!r} is a folder; give a file name.")
+    if not os.path.isdir(output.parent):  # noqa: PTH112
+        raise error(f"Cannot write {str(output)!r}: its folder does not exist. Create it first.")
+    for source in inputs:
+        with suppress(OSError, ValueError):
+            if output.samefile(source):
+                raise error(
+                    f"The output {str(output)!r} is the input {str(source)!r}, which would be lost; "
+                    "choose another name."
+                )
 
 
 @contextmanager

@@ -17,6 +17,11 @@ def infer_types(graph: Graph) -> None:
     skeleton = _skeleton(graph)
     declared = {value.name: TensorType.from_proto(value.type) for value in skeleton.graph.output}
     del skeleton.graph.output[:]
+    # Only from opset 14 does onnx follow a computed shape through Reshape. All else but training is alike.
+    if not any(node.kind == "BatchNormalization" and len(node.outputs) > 1 for node in graph.nodes):
+        for entry in skeleton.opset_import:
+            if (entry.domain, entry.version) == ("", 13):
+                entry.version = 14
     try:
         inferred = onnx.shape_inference.infer_shapes(skeleton, data_prop=True).graph
     except Exception as error:

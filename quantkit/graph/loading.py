@@ -16,12 +16,13 @@ from numpy.typing import NDArray
 
 from quantkit.errors import ModelError
 from quantkit.graph.attributes import WINDOWED, check_window
+from quantkit.graph.extent import check_extent
 from quantkit.graph.model import Graph, Node, bodies
-from quantkit.graph.reading import external_bytes, read_file, read_tensor
+from quantkit.graph.reading import TensorReader, check_shape, read_file
 
 MIN_OPSET = 7
-MAX_NODES = 1_000_000
-MAX_NESTING = 24
+
+_DAMAGED_NAME = "A name in the model is not valid UTF-8: the file is damaged. Export it again."
 
 M = TypeVar("M", bound=Message)
 
@@ -37,7 +38,12 @@ ModelSource = str | os.PathLike[str] | onnx.ModelProto | HasOnnx
 def load(source: ModelSource) -> Graph:
     """Read and check a model, which is left as it is. Every node gets a name of its own."""
     if isinstance(source, str | os.PathLike):
-        return from_proto(read_file(source), Path(source).absolute().parent)
+        try:
+            return from_proto(read_file(source), Path(source).absolute())
+        except UnicodeError as error:
+            raise ModelError(_DAMAGED_NAME) from error
+        except MemoryError as error:
+            raise ModelError(f"{source} does not fit in memory; free some, or raise the limit.") from error
     if isinstance(source, onnx.ModelProto):
         return from_proto(source)
     if isinstance(source, HasOnnx):
@@ -49,33 +55,38 @@ def load(source: ModelSource) -> Graph:
     )
 
 
-def from_proto(model: onnx.ModelProto, folder: Path | None = None) -> Graph:
+def from_proto(model: onnx.ModelProto, path: Path | None = None) -> Graph:
+    """`path` is the file that the model came from, beside which its external data lies."""
     if not model.graph.output:
         raise ModelError(
             "The model has no graph or no outputs: it is truncated, or not ONNX. Export it again."
         )
-    if len(model.graph.node) > MAX_NODES:
-        raise ModelError(f"The model has {len(model.graph.node):,} nodes; the limit is {MAX_NODES:,}.")
+    check_extent(model)
     if model.functions:
         model = _inlined(model)
+    reader = TensorReader(path)
     graph = Graph(
-        [], {tensor.name: read_tensor(tensor, folder) for tensor in model.graph.initializer}, _shell(model)
+        [], {tensor.name: reader.array(tensor) for tensor in model.graph.initializer}, _shell(model)
     )
+    _check_names([*graph.inputs, *graph.outputs, *graph.constants, *(e.domain for e in model.opset_import)])
     if 0 < graph.opset < MIN_OPSET:
         raise ModelError(f"The model has opset {graph.opset}; convert it to {MIN_OPSET} or later first.")
     context = onnx.checker.C.CheckerContext()
     context.ir_version = onnx.IR_VERSION
     context.opset_imports = {entry.domain: entry.version for entry in graph.shell.opset_import}
-    for sparse in model.graph.sparse_initializer:
-        graph.nodes.append(Node.make("Constant", "", [], [sparse.values.name], sparse_value=sparse))
-    for proto in model.graph.node:
-        if (value := _constant_value(proto, folder)) is not None and proto.output[0] not in graph.constants:
+    sparse = (
+        onnx.helper.make_node("Constant", [], [tensor.values.name], sparse_value=tensor)
+        for tensor in model.graph.sparse_initializer
+    )
+    for proto in (*sparse, *model.graph.node):
+        if (value := _constant_value(proto, reader)) is not None and proto.output[0] not in graph.constants:
             graph.constants[proto.output[0]] = value
         else:
-            graph.nodes.append(_node(proto, folder, context))
+            graph.nodes.append(_node(proto, reader, context))
     _name_nodes(graph)
     graph.nodes = _in_running_order(graph)
     graph.prune()
+    graph.files = reader.files
     return graph
 
 
@@ -116,7 +127,7 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _constant_value(proto: onnx.NodeProto, folder: Path | None) -> NDArray[Any] | None:
+def _constant_value(proto: onnx.NodeProto, reader: TensorReader) -> NDArray[Any] | None:
     if (
         proto.op_type != "Constant"
         or _domain(proto.domain)
@@ -125,7 +136,7 @@ def _constant_value(proto: onnx.NodeProto, folder: Path | None) -> NDArray[Any] 
         return None
     match attribute := proto.attribute[0]:
         case onnx.AttributeProto(type=onnx.AttributeProto.TENSOR):
-            return read_tensor(attribute.t, folder)
+            return reader.array(attribute.t)
         case onnx.AttributeProto(type=onnx.AttributeProto.INT | onnx.AttributeProto.INTS):
             return np.array(onnx.helper.get_attribute_value(attribute), np.int64)
         case onnx.AttributeProto(type=onnx.AttributeProto.FLOAT | onnx.AttributeProto.FLOATS):
@@ -133,14 +144,13 @@ def _constant_value(proto: onnx.NodeProto, folder: Path | None) -> NDArray[Any] 
     return None
 
 
-def _node(source: onnx.NodeProto, folder: Path | None, context: Any) -> Node:
+def _node(source: onnx.NodeProto, reader: TensorReader, context: Any) -> Node:
     proto = _detached(source)
     proto.domain = _domain(proto.domain)
-    _embed_external_data(proto, folder, depth=0)
+    _embed_external_data(proto, reader)
     attributes = {attribute.name: attribute for attribute in proto.attribute}
     node = Node(proto.op_type, proto.name, list(proto.input), list(proto.output), attributes, proto.domain)
-    if not all(isinstance(name, str) for name in (node.op_type, node.name, *node.inputs, *node.outputs)):
-        raise ModelError("A name in the model is not valid UTF-8: the file is damaged. Export it again.")
+    _check_names([node.op_type, node.name, *node.inputs, *node.outputs, *attributes])
     # A body cannot be checked without its scope, and the float engine checks what it runs.
     if not node.domain and not any(bodies(proto.attribute)):
         try:
@@ -155,21 +165,24 @@ def _node(source: onnx.NodeProto, folder: Path | None, context: Any) -> Node:
     return node
 
 
-def _embed_external_data(node: onnx.NodeProto, folder: Path | None, depth: int) -> None:
-    if depth > MAX_NESTING:
-        raise ModelError(
-            f"The model nests If, Loop or Scan more than {MAX_NESTING} deep, which is the limit."
-        )
+def _check_names(names: Iterable[str | bytes]) -> None:
+    if not all(isinstance(name, str) for name in names):
+        raise ModelError(_DAMAGED_NAME)
+
+
+def _embed_external_data(node: onnx.NodeProto, reader: TensorReader) -> None:
     tensors = [tensor for attribute in node.attribute for tensor in (attribute.t, *attribute.tensors)]
     sparse = [attribute.sparse_tensor for attribute in node.attribute]
     for body in bodies(node.attribute):
         tensors.extend(body.initializer)
         sparse.extend(body.sparse_initializer)
         for inner in body.node:
-            _embed_external_data(inner, folder, depth + 1)
+            _embed_external_data(inner, reader)
+    for whole in sparse:
+        check_shape(whole.values.name, whole.dims)
     for tensor in (*tensors, *(part for whole in sparse for part in (whole.values, whole.indices))):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            tensor.raw_data = external_bytes(tensor, folder)
+            tensor.raw_data = reader.external_bytes(tensor)
             tensor.ClearField("data_location")
             tensor.ClearField("external_data")
 

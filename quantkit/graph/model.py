@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -92,13 +93,16 @@ class Graph:
     """Constants are shared between copies, so replace one rather than writing to it.
 
     `shell` is the model without nodes and weights: opsets, metadata, and the inputs and outputs as declared.
+    `files` are those that it was read from, which saving never replaces.
     """
 
     nodes: list[Node]
     constants: dict[str, NDArray[Any]]
     shell: onnx.ModelProto
     types: dict[str, TensorType] = field(default_factory=dict)
+    files: tuple[Path, ...] = ()
     _taken: set[str] = field(default_factory=set, init=False, repr=False)
+    _suffixes: Counter[str] = field(default_factory=Counter, init=False, repr=False)
 
     @property
     def inputs(self) -> list[str]:
@@ -139,9 +143,10 @@ class Graph:
             self._taken.update(self.inputs, self.constants)
             for node in self.nodes:
                 self._taken.update([node.name, *node.outputs], _inner_names(node.attributes.values()))
-        name, suffix = wanted, 1
+        name = wanted
         while name in self._taken:
-            name, suffix = f"{wanted}_{suffix}", suffix + 1
+            self._suffixes[wanted] += 1
+            name = f"{wanted}_{self._suffixes[wanted]}"
         self._taken.add(name)
         return name
 
@@ -171,7 +176,8 @@ class Graph:
 
     def copy(self) -> Graph:
         shell = onnx.ModelProto.FromString(self.shell.SerializeToString())
-        return Graph([node.copy() for node in self.nodes], dict(self.constants), shell, dict(self.types))
+        nodes = [node.copy() for node in self.nodes]
+        return Graph(nodes, dict(self.constants), shell, dict(self.types), self.files)
 
 
 def _inner_names(attributes: Iterable[onnx.AttributeProto]) -> Iterator[str]:

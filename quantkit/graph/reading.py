@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +19,18 @@ from quantkit.graph.tensors import numpy_dtype
 MAX_PROTO_BYTES = (1 << 31) - 1
 MAX_TENSOR_ELEMENTS = 1 << 35
 
+_LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
-    b"version https://git-lfs": "is a Git LFS pointer, not the model; run `git lfs pull`",
+    _LFS_POINTER: "is a Git LFS pointer, not the model; run `git lfs pull`",
     b"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint; export the model to ONNX",
     b"<!DOCTYPE": "is a web page; download the raw file",
+    b"<!doctype": "is a web page; download the raw file",
+    b"\x93NUMPY": "is a NumPy array, not a model; check the order of the arguments",
 }
 
 
 def read_file(path: str | os.PathLike[str]) -> onnx.ModelProto:
-    """The proto alone; `read_tensor` fetches external data."""
+    """The proto alone; a `TensorReader` fetches external data."""
     try:
         if Path(path).exists() and not Path(path).is_file():
             raise ModelError(f"{path} is not a file; give the path of an .onnx file.")
@@ -50,52 +54,82 @@ def read_file(path: str | os.PathLike[str]) -> onnx.ModelProto:
         ) from error
 
 
-def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> NDArray[Any]:
-    """A read-only array. `folder` holds the model, or is None if the model came as a proto."""
-    shape, dtype = tuple(tensor.dims), numpy_dtype(tensor.data_type)
-    if min(shape, default=0) < 0 or math.prod(shape) > MAX_TENSOR_ELEMENTS:
-        raise ModelError(f"Tensor {tensor.name!r} has shape {shape}; the limit is 2^35 elements.")
-    try:
-        if tensor.data_location != onnx.TensorProto.EXTERNAL:
-            array = onnx.numpy_helper.to_array(tensor)
-        elif dtype.isbuiltin == 1:
-            array = np.frombuffer(external_bytes(tensor, folder), dtype.newbyteorder("<")).reshape(shape)
-        else:  # Types under a byte wide are packed, and onnx knows how.
-            raw = external_bytes(tensor, folder)
-            array = onnx.numpy_helper.to_array(
-                onnx.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=raw)
-            )
-    except (ValueError, TypeError, OverflowError) as error:
-        raise ModelError(
-            f"Tensor {tensor.name!r} is declared as {dtype}{list(shape)}, but its data disagrees ({error}); "
-            "export the model again."
-        ) from error
-    array.flags.writeable = False
-    return array
+class TensorReader:
+    """Reads the tensors of the model at `path`, which is None if the model came as a proto."""
 
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._data_files: dict[str, Path] = {}
 
-def external_bytes(tensor: onnx.TensorProto, folder: Path | None) -> bytes:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    subject = f"The data of tensor {tensor.name!r} is in {location!r}"
-    if folder is None:
-        raise ModelError(f"{subject}, but the model came without a folder; pass its path instead.")
-    file = Path(os.path.realpath(folder / location))
-    # Model hubs' caches link a model and its data, side by side, into one folder of blobs.
-    linked = {Path(os.path.realpath(model)).parent for model in folder.glob("*.onnx") if model.is_symlink()}
-    inside = not Path(location).is_absolute() and ".." not in Path(location).parts
-    if not (inside and (file.is_relative_to(os.path.realpath(folder)) or file.parent in linked)):
-        raise ModelError(f"{subject}, which leaves the model's folder; keep the data beside the model.")
-    if not file.is_file():
-        raise ModelError(f"{subject}, which is missing; copy that file into {folder} too.")
-    offset = int(entries.get("offset", 0))
-    available = file.stat().st_size - offset
-    length = int(entries.get("length", available))
-    if offset < 0 or not 0 <= length <= available:
-        raise ModelError(f"{subject}, which is shorter than the model says; download it again.")
-    try:
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The model's own file, and each one that data was read from."""
+        return (self._path, *self._data_files.values()) if self._path else ()
+
+    def array(self, tensor: onnx.TensorProto) -> NDArray[Any]:
+        """A read-only array."""
+        shape, dtype = tuple(tensor.dims), numpy_dtype(tensor.data_type)
+        check_shape(tensor.name, shape)
+        try:
+            if tensor.data_location != onnx.TensorProto.EXTERNAL:
+                array = onnx.numpy_helper.to_array(tensor)
+            elif dtype.isbuiltin == 1:
+                array = np.frombuffer(self.external_bytes(tensor), dtype.newbyteorder("<")).reshape(shape)
+            else:  # Types under a byte wide are packed, and onnx knows how.
+                raw = self.external_bytes(tensor)
+                array = onnx.numpy_helper.to_array(
+                    onnx.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=raw)
+                )
+        except (ValueError, TypeError, OverflowError) as error:
+            raise ModelError(
+                f"Tensor {tensor.name!r} is declared as {dtype}{list(shape)}, but its data disagrees "
+                f"({error}); export the model again."
+            ) from error
+        array.flags.writeable = False
+        return array
+
+    def external_bytes(self, tensor: onnx.TensorProto) -> bytes:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        subject = f"The data of tensor {tensor.name!r} is in {location!r}"
+        declared = math.prod(tensor.dims) * numpy_dtype(tensor.data_type).itemsize
+        try:
+            with self._data_file(location, subject).open("rb") as stream:
+                offset = int(entries.get("offset", 0))
+                available = stream.seek(0, os.SEEK_END) - offset
+                length = int(entries.get("length", min(declared, available)))
+                if offset < 0 or not 0 <= length <= available:
+                    raise ModelError(f"{subject}, which is shorter than the model says; download it again.")
+                if length > declared:
+                    raise ValueError(f"{length:,} bytes for a tensor of {declared:,}")
+                stream.seek(offset)
+                return stream.read(length)
+        except OSError as error:
+            raise ModelError(f"{subject}, which cannot be read: {error.strerror}.") from error
+        except (ValueError, TypeError) as error:
+            raise ModelError(
+                f"{subject}, at a place that makes no sense ({error}); export it again."
+            ) from error
+
+    def _data_file(self, location: str, subject: str) -> Path:
+        if location in self._data_files:
+            return self._data_files[location]
+        if self._path is None:
+            raise ModelError(f"{subject}, but the model came without a folder; pass its path instead.")
+        folder = self._path.parent
+        file, model = (Path(os.path.realpath(path)) for path in (folder / location, self._path))
+        inside = not Path(location).is_absolute() and ".." not in Path(location).parts
+        # Model hubs' caches link a model and its data, side by side, into one folder of blobs.
+        if not (inside and (file.is_relative_to(os.path.realpath(folder)) or file.parent == model.parent)):
+            raise ModelError(f"{subject}, which leaves the model's folder; keep the data beside the model.")
+        if not file.is_file():
+            raise ModelError(f"{subject}, which is missing; copy that file into {folder} too.")
         with file.open("rb") as stream:
-            stream.seek(offset)
-            return stream.read(length)
-    except OSError as error:
-        raise ModelError(f"{subject}, which cannot be read: {error.strerror}.") from error
+            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise ModelError(f"{subject}, which is a Git LFS pointer; run `git lfs pull`.")
+        return self._data_files.setdefault(location, file)
+
+
+def check_shape(name: str, shape: Sequence[int]) -> None:
+    if min(shape, default=0) < 0 or math.prod(shape) > MAX_TENSOR_ELEMENTS:
+        raise ModelError(f"Tensor {name!r} has shape {tuple(shape)}; the limit is from 0 to 2^35 elements.")

@@ -13,7 +13,7 @@ import onnx
 from numpy.typing import NDArray
 
 from quantkit.errors import ModelError
-from quantkit.graph.files import atomic_write
+from quantkit.graph.files import atomic_write, check_output
 from quantkit.graph.model import Graph, Node
 
 MAX_EMBEDDED_BYTES = 2_000_000_000
@@ -78,6 +78,7 @@ def to_proto(graph: Graph) -> onnx.ModelProto:
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Write the model atomically. Over 2 GB, the large weights go into a second file beside it."""
+    check_output(path, graph.files, ModelError)
     with atomic_write(path) as file:
         model = to_proto(graph) if fits_in_proto(graph.constants) else _with_data_file(graph, Path(path))
         file.write(model.SerializeToString(deterministic=True))

@@ -62,13 +62,14 @@ def with_plugins(tmp_path):
 def test_the_table_in_the_docs_is_current(quantkit):
     page = Path(__file__).parents[2] / "docs/support.md"
     assert page.read_text("utf-8") == quantkit("capability-report", "--format=markdown").out, (
-        "run: quantkit capability-report --format markdown > docs/support.md"
+        "run `make docs`"
     )
 
 
 def test_every_cell_says_what_the_matrix_says(quantkit):
     cells = quantkit("capability-report", "--format=json").json["cells"]
-    assert len(cells) == len(MATRIX.backend_names()) * len(MATRIX.tables.ops) * len(MATRIX.tables.dtypes)
+    per_backend = sum(len(MATRIX.tables.dtypes_of(op)) for op in MATRIX.tables.ops)
+    assert len(cells) == len(MATRIX.backend_names()) * per_backend
     for cell in cells:
         support = MATRIX.supports(cell["op"], cell["backend"], cell["dtype"])
         assert set(cell) == {"backend", "op", "dtype", "status", "reason", "kernels", "conditions"}

@@ -172,7 +172,7 @@ def test_names_from_the_model_stay_plain_text(quantkit, samples, tmp_path):
         ("quantize MODEL -o absent/out --data photos", 1, "folder does not exist"),
         ("quantize MODEL -o photos --data photos", 1, "is a folder"),
         ("quantize MODEL -o out --data absent", 1, "does not exist"),
-        ("quantize samples.npy -o out --data photos", 1, "not ONNX"),
+        ("quantize samples.npy -o out --data photos", 1, "not a model"),
         ("explain absent.onnx", 1, "absent.onnx"),
         ("run MODEL --data photos --backend tpu", 1, "native"),
         ("run MODEL --data photos --threads 0", 2, "--threads"),
@@ -181,7 +181,7 @@ def test_names_from_the_model_stay_plain_text(quantkit, samples, tmp_path):
         ("bench MODEL --shape 99999x99999x28x28", 2, "values"),
         ("bench MODEL --size 28", 2, "--shape"),
         ("compare MODEL MODEL --data photos --labels absent.csv", 1, "absent.csv"),
-        ("capability-report --op softmax", 2, "'conv'"),
+        ("capability-report --op fft", 2, "'conv'"),
     ],
 )
 def test_a_mistake_gets_a_message(quantkit, samples, photos, monkeypatch, command, status, message):
