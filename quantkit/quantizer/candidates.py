@@ -17,6 +17,7 @@ from quantkit.graph.model import Graph, Node
 from quantkit.quantizer.affine import affine_of
 from quantkit.quantizer.layers import Layer
 from quantkit.quantizer.linear import LINEAR, MEASURES, Linear, obstacle, sole_readers, with_bias
+from quantkit.quantizer.roles import float_roles
 from quantkit.quantizer.tables import table_of
 from quantkit.quantizer.target import Target
 from quantkit.quantizer.unweighted import unweighted_op
@@ -39,15 +40,17 @@ class Candidates:
     """Every node but shape arithmetic is in one of the `layers`, or has one of the `reasons` to be float."""
 
     def __init__(self, graph: Graph, target: Target, excluded: Mapping[str, str]) -> None:
-        self._graph, self._target, self._excluded = graph, target, excluded
+        self._graph, self._target, self._excluded = graph, target, float_roles(graph) | dict(excluded)
         self._sole_reader, self._consumers = sole_readers(graph), graph.consumers()
         self._producers = graph.producers()
         self._taken = {node.name for node in shape_arithmetic(graph)}
         self.layers: list[Layer] = []
         self.reasons: dict[str, str] = {}
         for node in graph.nodes:
-            if node.name in excluded and node.name not in self._taken:
-                self._record([node], excluded[node.name])
+            if node.name in self._taken:
+                continue
+            if node.name in self._excluded:
+                self._record([node], self._excluded[node.name])
             elif node.kind in LINEAR:
                 self._record([node], self._product(node))
         self._find_chains()

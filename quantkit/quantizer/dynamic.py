@@ -60,7 +60,7 @@ def _layer(
         return found if isinstance(found, str) or not found.op else target.objection(found.op) or found
     if node.kind in CONVOLUTIONS:
         return "a convolution has no rows to scale; use mode='static'"
-    if node.kind not in LINEAR:
+    if node.kind not in LINEAR or node.inputs[1] not in graph.constants:
         return "dynamic mode quantizes only fc layers and embedding tables"
     if problem := obstacle(node, graph):
         return problem

@@ -111,7 +111,9 @@ def channel_vector(value: NDArray[Any] | None, channels: int, trailing: int, ran
 def obstacle(node: Node, graph: Graph) -> str | None:
     """Why a node of a `LINEAR` kind is no `Linear`, or None if it is one."""
     weights, bias = graph.constants.get(node.inputs[1]), node.input(2)
-    if weights is None or node.inputs[0] in graph.constants:
+    if node.inputs[0] in graph.constants:
+        return "its first operand is a constant, and the kernels take constant weights second"
+    if weights is None:
         return "its weights are not constant"
     if weights.dtype != np.float32:
         return f"it computes in {weights.dtype}, and only float32 is quantized"

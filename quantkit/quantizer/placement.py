@@ -56,6 +56,7 @@ class _Placer:
         found = Candidates(graph, target, excluded)
         self.layers, self.reasons = found.layers, found.reasons
         self.rounded_anyway = {layer.inputs[0] for layer in self.layers if layer.linear}
+        self.body = {name for node in graph.ancestors(self.rounded_anyway) for name in node.outputs}
 
     def plan(self) -> Plan:
         x = self.target.placeholder
@@ -149,8 +150,11 @@ class _Placer:
                 name in self.sole_reader and name in makers and makers[name].linear for name in spare
             )
             return made and fusable and len(spare) < 2 and self._can_end_in_float(layer)
+        if isinstance(layer.op, ops.Lookup):
+            # An activation inside the network is; one that shapes the output, as a last Sigmoid does, is not.
+            return layer.output in self.body and bool((maker := makers.get(layer.inputs[0])) and maker.linear)
         if isinstance(layer.op, ops.AvgPool):
-            # The mean of a decomposed LayerNorm looks like a pool.
+            # A mean over features is a statistic, though it looks like a pool.
             return layer.nodes[0].kind != "ReduceMean" or self.graph.type_of(layer.output).rank != 3
         return isinstance(layer.op, ops.Weighted | ops.MatMul | ops.Gather)
 

@@ -13,8 +13,6 @@ from quantkit.graph.model import Graph, Node
 from quantkit.graph.movement import read_pad, read_resize, read_slice, read_view
 from quantkit.quantizer.linear import VIEWS
 
-_NORMALISING = ("Softmax", "LogSoftmax", "LayerNormalization", "RMSNormalization")
-
 
 def unweighted_op(
     node: Node, graph: Graph, producers: Mapping[str, Node], x: Encoding
@@ -29,8 +27,6 @@ def unweighted_op(
             return ops.Concat(parts=(x,) * len(node.inputs), out=x, axis=node.get("axis"))
         case kind if kind in (*VIEWS, "Slice", "Split", "Pad", "Resize"):
             return _movement(node, graph, producers, x)
-        case kind if kind in _NORMALISING:
-            return f"a {kind} needs its input unrounded"
     if clip := clip_of(node, graph):
         return ops.Requantize(x=x, out=x, clip=clip)
     if not (window := pooling_window(node, graph)):
