@@ -31,6 +31,12 @@ class Builder:
         self.nodes.append(helper.make_node(op, inputs, [f"{name}_out"], name, **attributes))
         return f"{name}_out"
 
+    def parts(self, count, op, *inputs, **attributes):
+        """A node with several outputs."""
+        first = self.node(op, *inputs, **attributes)
+        self.nodes[-1].output.extend(f"{first}{index}" for index in range(1, count))
+        return list(self.nodes[-1].output)
+
     def encoding(self, scale, offset=128, dtype=None):
         dtype = dtype or self.dtype
         return np.float32(scale), np.array(np.iinfo(dtype).min + offset, dtype)

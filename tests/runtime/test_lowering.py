@@ -118,6 +118,94 @@ def float_weights_behind_a_q(b, x):
     return b.node("Conv", x, b.round(b.constant(normal(3, 4, 1, 1)), dtype="int8"))
 
 
+@pattern("conv_transpose dequantize")
+def transposed_conv_with_a_bias_after_it(b, x):
+    y = b.node("ConvTranspose", x, b.weights((4, 3, 3, 3), 1), strides=[2, 2], pads=[1, 0, 1, 1], output_padding=[1, 1])
+    return b.round(b.node("Relu", b.node("Add", y, b.bias(1, 3, 1, 1))))
+
+
+@pattern("conv_transpose")
+def grouped_transposed_conv(b, x):
+    return b.node("ConvTranspose", x, b.weights((4, 3, 3, 2), 1), b.bias(6), group=2, strides=[2, 3], dilations=[2, 1])
+
+
+@pattern("conv_transpose")
+def transposed_conv_of_the_same_size(b, x):
+    return b.node("ConvTranspose", x, b.weights((4, 3, 3, 5), 1), strides=[2, 2], auto_pad="SAME_LOWER")
+
+
+@pattern("avg_pool conv lookup mul dequantize", (2, 4, 4, 8))
+def squeeze_and_excite(b, x):
+    squeezed = b.round(b.conv(b.round(b.node("GlobalAveragePool", x)), 4, 4, (1, 1)))
+    return b.round(b.node("Mul", x, b.round(b.node("HardSigmoid", squeezed, alpha=0.25), 1 / 256, 0)))
+
+
+@pattern("lookup dequantize")
+def silu(b, x):
+    return b.round(b.node("Mul", x, b.node("Sigmoid", x)))
+
+
+@pattern("lookup")
+def leaky_relu_to_float(b, x):
+    return b.node("Sub", np.float32(1), b.node("LeakyRelu", x, alpha=0.1))
+
+
+@pattern("lookup arithmetic")
+def chain_with_a_result_that_others_see(b, x):
+    inner = b.node("Abs", x)
+    return inner, b.node("Sqrt", inner)
+
+
+@pattern("resize conv")
+def nearest_keeps_the_encoding(b, x):
+    return b.conv(b.node("Resize", x, "", np.float32([1, 1, 2, 1.5])), 4, 2)
+
+
+@pattern("max_pool resize dequantize")
+def linear_to_the_size_of_another(b, x):
+    small = b.node("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2])
+    return b.round(b.node("Resize", small, "", "", b.node("Shape", x), mode="linear"), 1 / 64)
+
+
+@pattern("pad pad conv")
+def pads(b, x):
+    padded = b.node("Pad", x, np.array([0, 1, 1, 0, 0, 0, 2, 1]), np.float32(0.5))
+    return b.conv(b.node("Pad", padded, np.array([0, 0, 1, 2, 0, 0, 0, 3]), mode="reflect"), 5, 2)
+
+
+@pattern("slice slice slice mul")
+def split_in_three(b, x):
+    first, _, last = b.parts(3, "Split", x, np.array([1, 2, 1]), axis=1)
+    return b.node("Mul", first, b.node("Slice", last, *np.array([[-1], [-99], [-1], [-1]])))
+
+
+@pattern("slice slice dequantize dequantize")
+def halves_of_an_axis(b, x):
+    return tuple(b.parts(2, "Split", x, axis=-1))
+
+
+@pattern("slice conv")
+def slice_up_to_a_computed_size(b, x):
+    half = b.node("Div", b.node("Gather", b.node("Shape", x), np.array([1])), np.array([2]))
+    return b.conv(b.node("Slice", x, np.array([0]), half, np.array([1])), 2, 3)
+
+
+@pattern("slice reshape fc", (2, 5, 8))
+def first_token(b, x):
+    return b.node("Gemm", b.node("Gather", x, np.int64(0), axis=1), b.weights((3, 8)), transB=1)
+
+
+@pattern("transpose matmul dequantize")
+def scaled_scores(b, x):
+    scores = b.node("MatMul", x, b.node("Transpose", x, perm=[0, 1, 3, 2]))
+    return b.round(b.node("Div", scores, np.float32(4)))
+
+
+@pattern("dequantize arithmetic arithmetic quantize dequantize")
+def affine_by_channel_stays_on_the_backend(b, x):
+    return b.round(b.node("Sub", b.node("Mul", x, b.bias(4, 1, 1)), b.bias(4, 1, 1)))
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 @pytest.mark.parametrize("name", PATTERNS)
 def test_pattern(name, dtype, backend):
