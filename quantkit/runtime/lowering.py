@@ -258,6 +258,11 @@ class _Lowering:
             self.refused[node] = fallback
 
     def _leave_in_float(self, node: Node) -> FloatTask:
+        if node.kind in ("Shape", "Size") and (stored := self.trace.stored.get(node.inputs[0])):
+            # The integers have the same shape, and exist anyway.
+            kind = replace(self.graph.type_of(node.inputs[0]), dtype=np.dtype(stored.encoding.dtype))
+            self.graph.types.setdefault(stored.name, kind)
+            node = replace(node, inputs=[stored.name])
         makers = (self.trace.producers.get(name) for name in dict.fromkeys(node.reads))
         weights = tuple(maker for maker in makers if maker and self.trace.is_weight(maker))
         dtype = str(self.graph.type_of(next(filter(None, node.outputs))).dtype or "unknown")

@@ -11,8 +11,8 @@ import quantkit as qk
 from tests.qdq_builder import Builder, literal_run, normal
 
 OPS = {
-    "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "ConvInteger",
-    "MatMulInteger", "MaxPool",
+    "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul",
+    "ConvInteger", "MatMulInteger", "MaxPool",
 }  # fmt: skip
 
 
@@ -74,7 +74,9 @@ def test_a_zero_point_found_at_run_time(op, shape, attributes, x):
     stored, scale, zero_point = b.parts(3, "DynamicQuantizeLinear", b.input(["n", 4, 6, 8]))
     weights = b.rng.integers(0, 256, shape).astype(np.uint8)
     product = b.node(op, stored, weights, zero_point, np.uint8(120), **attributes)
-    model = b.model(b.node("Mul", b.node("Cast", product, to=1), b.node("Mul", scale, np.float32(0.01)), name="y"))
+    model = b.model(
+        b.node("Mul", b.node("Cast", product, to=1), b.node("Mul", scale, np.float32(0.01)), name="y")
+    )
     session = qk.Session(model, backend="native", fallback="error")
     assert {step.backend for step in session.explain()} == {"native"}
     np.testing.assert_array_equal(session.run(x)["y_out"], literal_run(model, x)["y_out"])
@@ -87,7 +89,9 @@ def test_weight_scales_after_an_integer_product_are_fused():
     model = b.model(b.node("Mul", np.float32([0.1, 0.02, 3]), b.node("Cast", product, to=1), name="y"))
     session = qk.Session(model, backend="native", fallback="error")
     assert [step.op for step in session.explain()] == ["quantize", "fc"]
-    np.testing.assert_array_equal(session.run(normal(5, 8))["y_out"], literal_run(model, normal(5, 8))["y_out"])
+    np.testing.assert_array_equal(
+        session.run(normal(5, 8))["y_out"], literal_run(model, normal(5, 8))["y_out"]
+    )
 
 
 @pytest.mark.parametrize("op", ["MatMulInteger", "Conv"])

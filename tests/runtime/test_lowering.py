@@ -120,13 +120,22 @@ def float_weights_behind_a_q(b, x):
 
 @pattern("conv_transpose dequantize")
 def transposed_conv_with_a_bias_after_it(b, x):
-    y = b.node("ConvTranspose", x, b.weights((4, 3, 3, 3), 1), strides=[2, 2], pads=[1, 0, 1, 1], output_padding=[1, 1])
+    y = b.node(
+        "ConvTranspose",
+        x,
+        b.weights((4, 3, 3, 3), 1),
+        strides=[2, 2],
+        pads=[1, 0, 1, 1],
+        output_padding=[1, 1],
+    )
     return b.round(b.node("Relu", b.node("Add", y, b.bias(1, 3, 1, 1))))
 
 
 @pattern("conv_transpose")
 def grouped_transposed_conv(b, x):
-    return b.node("ConvTranspose", x, b.weights((4, 3, 3, 2), 1), b.bias(6), group=2, strides=[2, 3], dilations=[2, 1])
+    return b.node(
+        "ConvTranspose", x, b.weights((4, 3, 3, 2), 1), b.bias(6), group=2, strides=[2, 3], dilations=[2, 1]
+    )
 
 
 @pattern("conv_transpose")
@@ -257,7 +266,7 @@ def test_a_conv_that_the_add_broadcasts_is_not_fused():
 def test_float_nodes_go_to_the_float_engine_without_being_a_fallback():
     b = Builder()
     y = b.node("Sin", b.conv(b.round(b.input(IMAGE)), 4, 4), name="sine")
-    model = b.model(b.node("Softmax", b.conv(b.round(y), 4, 2), name="scores"))
+    model = b.model(b.node("LogSoftmax", b.conv(b.round(y), 4, 2), name="scores"))
     session = qk.Session(model, fallback="error")
     assert [step.nodes for step in session.explain() if step.backend == "float"] == [("sine",), ("scores",)]
     expected = literal_run(model, normal(*IMAGE))["scores_out"]

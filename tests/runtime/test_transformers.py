@@ -106,7 +106,10 @@ def test_a_gate_is_fused_into_the_conv_before_it(activation):
     model = b.model(activation(b, b.conv(b.round(b.input([2, 4, 5, 5])), 4, 6)))
     session = qk.Session(model, backend="native")
     assert computing_ops(session) == ["quantize", "conv"]
-    (actual,), (expected,) = session.run(normal(2, 4, 5, 5)).values(), literal_run(model, normal(2, 4, 5, 5)).values()
+    (actual,), (expected,) = (
+        session.run(normal(2, 4, 5, 5)).values(),
+        literal_run(model, normal(2, 4, 5, 5)).values(),
+    )
     np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
@@ -119,9 +122,9 @@ def test_a_gate_is_fused_into_the_conv_before_it(activation):
     ],
 )
 def test_what_only_resembles_a_gate_keeps_its_own_values(almost):
-    b = Builder()
-    model = b.model(almost(b, b.conv(b.round(b.input([2, 4, 5, 5]), 1 << 22), 4, 6)))
-    for x in (normal(2, 4, 5, 5), normal(2, 4, 5, 5) * F(1e8)):
+    for size in (1, 1 << 27):
+        b, x = Builder(), normal(2, 4, 5, 5) * F(size)
+        model = b.model(almost(b, b.conv(b.round(b.input(x.shape), size / 32), 4, 6)))
         (actual,), (expected,) = qk.Session(model).run(x).values(), literal_run(model, x).values()
         np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-4)
 
@@ -131,7 +134,10 @@ def test_a_gain_along_another_axis_is_not_taken_for_the_channels():
     model = b.model(b.node("Mul", gelu(b, b.conv(b.round(b.input([2, 4, 6, 6])), 4, 6)), b.bias(6)))
     session = qk.Session(model, backend="native")
     assert computing_ops(session) == ["quantize", "conv", "gate"]
-    (actual,), (expected,) = session.run(normal(2, 4, 6, 6)).values(), literal_run(model, normal(2, 4, 6, 6)).values()
+    (actual,), (expected,) = (
+        session.run(normal(2, 4, 6, 6)).values(),
+        literal_run(model, normal(2, 4, 6, 6)).values(),
+    )
     np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 

@@ -54,8 +54,10 @@ def dynamic_quantize(node: Node, trace: Trace) -> list[Fused]:
         for side in ("minimum", "maximum")
     )
     step = steps.compute("divide", steps.compute("subtract", high, low), steps.constant(255))
-    # An input of zeros would otherwise be divided by zero.
-    scale = steps.compute("maximum", step, steps.constant(np.finfo(np.float32).tiny), output=scale)
+    # An input of zeros has the scale 1: `varies` is 0 for it, and 1 for any other.
+    one, tiny = steps.constant(1), steps.constant(np.finfo(np.float32).tiny)
+    varies = steps.compute("minimum", steps.compute("divide", step, tiny), one)
+    scale = steps.compute("maximum", step, steps.compute("subtract", one, varies), output=scale)
     offset = steps.compute("rint", steps.compute("divide", steps.compute("absolute", low), scale))
     steps.add(ops.Quantize(encoding=_BYTES), offset, output=zero_point)
     rounded = steps.compute("rint", steps.compute("divide", x, scale))
