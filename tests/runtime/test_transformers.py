@@ -144,7 +144,7 @@ def test_a_gain_along_another_axis_is_not_taken_for_the_channels():
 def test_an_excluded_node_goes_to_the_float_engine():
     b = Builder()
     model = b.model(b.node("Softmax", fc(b, b.round(b.input([2, WIDTH]))), name="scores"))
-    assert qk.explain(model)[-1].backend == "native"
+    assert [(step.op, len(step.nodes)) for step in qk.explain(model)[1:]] == [("fc", 2), ("softmax", 1)]
     entry = '{"version": 1, "excluded": ["scores"], "float_nodes": {"scores": "it is excluded"}}'
     model.metadata_props.add(key=KEY, value=entry)
     assert (qk.explain(model)[-1].backend, qk.explain(model)[-1].reason) == ("float", "it is excluded")

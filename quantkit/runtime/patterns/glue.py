@@ -14,6 +14,7 @@ from quantkit.graph.attributes import along_last_axis, clip_of
 from quantkit.graph.model import Node
 from quantkit.runtime.patterns.norms import layer_norm
 from quantkit.runtime.patterns.selections import selection
+from quantkit.runtime.patterns.weighted import find_layer
 from quantkit.runtime.tracing import Fused, Trace
 
 _ARITHMETIC = {
@@ -68,7 +69,8 @@ def _softmax(node: Node, trace: Trace) -> Fused | None:
     if node.get("axis", -1 if trace.graph.opset >= 13 else 1) not in (-1, rank and rank - 1):
         return None
     add = trace.maker(scores, "Add")
-    if add and add in trace.glue and len(trace.consumers[scores]) == 1 and scores not in trace.outputs:
+    private = len(trace.consumers[scores]) == 1 and scores not in trace.outputs
+    if add and add in trace.glue and private and not find_layer(add, trace):  # A bias is no mask.
         operands = sorted(add.inputs, key=lambda name: name not in trace.from_kernels)
         return Fused(ops.Softmax(masked=True), tuple(operands), node.outputs[0], (node, add))
     return Fused(ops.Softmax(), (scores,), node.outputs[0], (node,))
