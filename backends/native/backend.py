@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 
 from quantkit.backends.cores import available_cores
 from quantkit.backends.interface import Backend, Segment
 from quantkit.backends.native import _core
+from quantkit.backends.native.lowering import FAMILIES
 from quantkit.backends.native.program import NativeProgram
 from quantkit.errors import one_of
 
@@ -19,10 +21,16 @@ _ALLOWED = {
     "neon_dot": {"portable", "neon_dot"},
 }
 
-_DOT_FAMILIES = ("conv", "depthwise", "fc")
-_LOOP_FAMILIES = ("max_pool", "avg_pool", "add", "concat", "quantize", "dequantize", "requantize", "compare")
+_DOT_FAMILIES = ("conv", "conv_transpose", "depthwise", "fc", "matmul")
+_COPY_FAMILIES = ("pad", "slice")  # Made of the planner's own copies, which always take the best there is.
 # A dot product instruction is all that the other two add, and plain loops have no use for it.
 _LOOP_ISAS = ("portable", "avx2", "avx512_vnni")
+
+
+def _isas_of(family: str) -> Iterable[str]:
+    if family in _DOT_FAMILIES:
+        return _ALLOWED
+    return ("portable",) if family in _COPY_FAMILIES else _LOOP_ISAS
 
 
 class NativeBackend(Backend):
@@ -35,8 +43,7 @@ class NativeBackend(Backend):
         return found
 
     def kernel_ids(self) -> frozenset[str]:
-        dot = {f"native.{family}.{isa}" for family in _DOT_FAMILIES for isa in _ALLOWED}
-        return frozenset(dot | {f"native.{family}.{isa}" for family in _LOOP_FAMILIES for isa in _LOOP_ISAS})
+        return frozenset(f"native.{family}.{isa}" for family in FAMILIES for isa in _isas_of(family))
 
     def compile(self, segment: Segment, threads: int) -> NativeProgram:
         fastest = [isa for isa in _ALLOWED if isa in self.features()][-1]

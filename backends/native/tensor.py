@@ -71,9 +71,15 @@ class Tensor(NamedTuple):
         own = (stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
         return self._replace(shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + tuple(own))
 
-    def sliced(self, axis: int, start: int, size: int) -> Tensor:
-        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
-        return self._replace(shape=shape, offset=self.offset + start * self.strides[axis])
+    def sliced(self, axis: int, start: int, size: int, step: int = 1) -> Tensor:
+        """A `step` may be negative, or 0 to repeat one position."""
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = size, strides[axis] * (step if size > 1 else 1)
+        offset = self.offset + start * self.strides[axis]
+        return self._replace(shape=tuple(shape), strides=tuple(strides), offset=offset)
+
+    def is_contiguous_along(self, axis: int) -> bool:
+        return self.shape[axis] == 1 or self.strides[axis] == self.item_size
 
     def reshaped(self, shape: Shape) -> Tensor | None:
         """The same memory in a new shape, or None if the strides do not allow it."""

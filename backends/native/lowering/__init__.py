@@ -5,20 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from quantkit.backends.native.lowering.elementwise import (
-    add,
-    compare,
-    concat,
-    dequantize,
-    quantize,
-    requantize,
-)
-from quantkit.backends.native.lowering.layers import conv, depthwise, fc
-from quantkit.backends.native.lowering.pools import avg_pool, max_pool
+from quantkit.backends.native.lowering import elementwise, layers, movement, pools, rows, transposed
 from quantkit.backends.native.lowering.site import Lowered, Prepare
 
 _FUNCTIONS: tuple[Callable[[Any, Prepare], Lowered], ...] = (
-    conv, depthwise, fc, max_pool, avg_pool, add, requantize, quantize, dequantize, compare, concat,
+    layers.conv, layers.depthwise, layers.fc, transposed.conv_transpose, pools.max_pool, pools.avg_pool,
+    elementwise.add, elementwise.mul, elementwise.lookup, elementwise.gate, elementwise.arithmetic,
+    elementwise.requantize, elementwise.quantize, elementwise.dequantize, elementwise.compare,
+    movement.concat, movement.slice_, movement.pad, movement.resize, movement.gather,
+    rows.matmul, rows.softmax, rows.layer_norm, rows.reduce,
 )  # fmt: skip
-FAMILIES = {function.__name__: function for function in _FUNCTIONS}
+FAMILIES = {function.__name__.rstrip("_"): function for function in _FUNCTIONS}
 """By the middle word of a kernel's id."""

@@ -1,14 +1,19 @@
-"""The ops that treat each element alike, and concat."""
+"""The ops that treat each element alike."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantkit.backends import operators as ops
 from quantkit.backends.encoding import Encoding
+from quantkit.backends.gate import CURVES
 from quantkit.backends.native import _core
+from quantkit.backends.native.builder import Attributes
 from quantkit.backends.native.lowering.site import (
     Lowered,
     Prepare,
@@ -16,32 +21,66 @@ from quantkit.backends.native.lowering.site import (
     reading,
     rescaling,
     stored_offset,
+    stored_zero_point,
     storing,
 )
 from quantkit.backends.native.tensor import Tensor
 
+_GATE_TERMS = max(len(curve.coefficients) for curve in CURVES.values())
 
-def _elementwise(kernel: _core.Kernel, encoding: Encoding | None = None) -> Lowered:
-    """The scale and zero point of an `encoding` become operands, after the first input."""
+
+def _elementwise(
+    kernel: _core.Kernel, constants: Sequence[NDArray[Any]] = (), axis: int | None = None
+) -> Lowered:
+    """The `constants` become operands, after the first input. Each is one value, or runs along `axis`."""
 
     def emit(site: Site) -> Tensor:
         first, *others = site.inputs
-        constants = []
-        if encoding:
-            scale, zero_point = encoding.broadcast(len(first.shape))
-            constants = [
-                site.builder.constant(np.asarray(values, np.float32))
-                for values in (scale, zero_point + stored_offset(encoding))
-            ]
+        rank = len(first.shape)
+        shape = () if axis is None else (-1,) + (1,) * (rank - 1 - axis % rank)
+        placed = [
+            site.builder.constant(np.asarray(values, np.float32).reshape(shape)) for values in constants
+        ]
         out = site.output_like_input()
-        site.builder.emit(kernel, out, *(x.broadcast(site.shape) for x in (first, *constants, *others)))
+        site.builder.emit(kernel, out, *(x.broadcast(site.shape) for x in (first, *placed, *others)))
         return out
 
     return emit
 
 
+def _converting(kernel: _core.Kernel, encoding: Encoding) -> Lowered:
+    return _elementwise(
+        kernel, (encoding.scale, encoding.zero_point + stored_offset(encoding)), encoding.axis
+    )
+
+
+def product_attributes(op: ops.Product) -> Attributes:
+    zero_points = {"x_zero_point": stored_zero_point(op.x), "y_zero_point": stored_zero_point(op.y)}
+    return zero_points | {"x_multiplier": op.multiplier} | storing(op.out, op.clip)
+
+
 def add(op: ops.Add, prepare: Prepare) -> Lowered:
     return _elementwise(prepare("add", rescaling(op) | reading("y", op.y, op.out)))
+
+
+def mul(op: ops.Mul, prepare: Prepare) -> Lowered:
+    return _elementwise(prepare("mul", product_attributes(op)))
+
+
+def lookup(op: ops.Lookup, prepare: Prepare) -> Lowered:
+    table = op.table.view(np.uint8) ^ 0x80 if op.out_dtype == "int8" else np.ascontiguousarray(op.table)
+    return _elementwise(prepare("lookup", {"table": table, "real_output": op.out_dtype == "float32"}))
+
+
+def gate(op: ops.Gated, prepare: Prepare) -> Lowered:
+    limit, coefficients = CURVES[op.gate.curve]
+    curve = np.array([limit, *[0] * (_GATE_TERMS - len(coefficients)), *coefficients], np.float32)
+    kernel = prepare("gate", storing(op.out) | {"curve": curve})
+    return _elementwise(kernel, op.gate.in_steps_of(op.out), op.axis if op.gate.gain.size > 1 else None)
+
+
+def arithmetic(op: ops.Arithmetic, prepare: Prepare) -> Lowered:
+    return _elementwise(prepare("arithmetic", {"function": (*ops.BINARY, *ops.UNARY).index(op.function)}))
 
 
 def requantize(op: ops.Requantize, prepare: Prepare) -> Lowered:
@@ -49,37 +88,15 @@ def requantize(op: ops.Requantize, prepare: Prepare) -> Lowered:
 
 
 def quantize(op: ops.Quantize, prepare: Prepare) -> Lowered:
-    return _elementwise(prepare("quantize", {}), op.encoding)
+    return _converting(prepare("quantize", {}), op.encoding)
 
 
 def dequantize(op: ops.Dequantize, prepare: Prepare) -> Lowered:
-    return _elementwise(prepare("dequantize", {}), op.encoding)
+    return _converting(prepare("dequantize", {}), op.encoding)
 
 
 def compare(op: ops.Compare, prepare: Prepare) -> Lowered:
     # The relation's answer when the left side is less, equal, greater, or not comparable.
     answers = getattr(np, op.relation)(0.0, [1.0, 0.0, -1.0, math.nan])
     outcomes = sum(1 << bit for bit, answer in enumerate(answers) if answer)
-    return _elementwise(prepare("compare", {"outcomes": outcomes}), op.encoding)
-
-
-def concat(op: ops.Concat, prepare: Prepare) -> Lowered:
-    kernels = [
-        None if part.same_as(op.out) else prepare("requantize", reading("x", part, op.out) | storing(op.out))
-        for part in op.parts
-    ]
-
-    def emit(site: Site) -> Tensor:
-        axis, start = op.axis % len(site.shape), 0
-        largest = max(site.inputs, key=lambda x: x.shape[axis])
-        out = site.output(site.layout or largest.order)
-        for x, kernel in zip(site.inputs, kernels, strict=True):
-            part = out.sliced(axis, start, x.shape[axis])
-            start += x.shape[axis]
-            if kernel:
-                site.builder.emit(kernel, part, x)
-            else:
-                site.builder.copy(x, part)
-        return out
-
-    return emit
+    return _converting(prepare("compare", {"outcomes": outcomes}), op.encoding)

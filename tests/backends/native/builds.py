@@ -1,5 +1,6 @@
 """Builds the replayer with the product's own CMake rules. Builds are kept, so later ones are quick."""
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -40,8 +41,11 @@ class Build:
     def command(self):
         folder = _BUILDS / self.name
         settings = [f"CMAKE_CXX_COMPILER={self.compiler}", f"CMAKE_CXX_FLAGS={' '.join(self.flags)}"]
-        _cmake("-S", _SOURCE, "-B", folder, *(f"-D{setting}" for setting in (*settings, *self.options)))
-        _cmake("--build", folder, "--parallel", str(available_cores()))
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Tests may run in several processes.
+            _cmake("-S", _SOURCE, "-B", folder, *(f"-D{setting}" for setting in (*settings, *self.options)))
+            _cmake("--build", folder, "--parallel", str(available_cores()))
         return (*self.emulator, folder / "replay")
 
 

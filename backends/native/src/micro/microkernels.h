@@ -8,35 +8,120 @@
 namespace quantkit {
 
 using Index = std::int64_t;
+using Byte = std::uint8_t;
 
 struct DotKernels;
 
-// The constants of the elementwise and pooling kernels; each reads those that it needs.
+// How a real result is stored. The bounds hold before the zero point is added.
+struct Storing {
+  float zero_point, low, high;
+};
+
+// The constants of the elementwise, pooling and resizing kernels; each reads those that it needs.
 struct Scalars {
   float x_zero_point, x_multiplier;
   float y_zero_point, y_multiplier;
-  float zero_point, low, high;  // The bounds hold before the zero point is added.
+  Storing out;
   std::int32_t bits;
+  const void* table;
+};
+
+// A gate's table: its limit, and then this many coefficients, the highest power first.
+constexpr int kGateTerms = 9;
+
+// Two axes of a tensor. The steps are in bytes.
+template <class Item>
+struct Grid {
+  Item* data;
+  Index row_step, column_step;
 };
 
 // The part of a pooling window that lies on the input.
 struct Patch {
-  const std::uint8_t* corner;
+  const Byte* corner;
   Index rows, row_step, columns, column_step;
   Index channels;
   Index divisor;  // The taps that an average counts, padding included.
 };
 
+// Rows of `width` floats, each of which is treated on its own.
+struct RowTask {
+  Grid<Byte> out;
+  Grid<const Byte> x, mask;  // `mask.data` is null if there is none.
+  Index rows, width;
+  const float *gain, *shift;
+  float constant;  // What a softmax's results sum to, or a layer norm's epsilon.
+  Storing storing;
+  float* scratch;  // kRowsAtOnce rows, each rounded up to whole cache lines.
+};
+
+// The rows of a softmax or layer norm that are under way together, so that their waits overlap.
+constexpr int kRowsAtOnce = 4;
+
+// out = x @ y. The rows of `out` and of `x` are contiguous, and either the rows or the columns of `y`.
+struct ProductTask {
+  Grid<Byte> out;
+  Grid<const Byte> x, y;
+  Index rows, depth, columns;
+  std::int32_t x_zero_point, y_zero_point;
+  float multiplier;
+  Storing storing;
+  bool clips, real_output;
+  // Scratch: the rows of `x`, `pitch` bytes apart; a term for each; and one panel of `y`.
+  Byte* staged;
+  Index pitch;
+  std::uint32_t* row_terms;
+  Byte* panel;
+};
+
+// The rows of a matrix product's tile, and the most bytes that its panel takes for each byte of `pitch`.
+constexpr int kProductRows = 4;
+constexpr int kProductColumns = 64;
+
+// One output row of a resize, whose pixel i lies `weight[i]` of the way from pixel `low[i]` to `high[i]`.
+struct Line {
+  const std::int32_t *low, *high;
+  const float* weight;
+  Index pixels, channels;
+};
+
 using MapRow = void(const Scalars&, const void* const* inputs, void* output, Index count);
+using Move = void(Grid<const Byte> from, Grid<Byte> to, Index rows, Index columns);
 using PoolPixel = void(const Scalars&, const Patch&, void* output);
+using RowFunction = void(const RowTask&);
+
+// What differs between a result that is rounded to bytes and one that stays real.
+template <class Function>
+struct ByOutput {
+  Function *rounded, *real;
+
+  constexpr Function* operator[](bool real_output) const { return real_output ? real : rounded; }
+};
+
+// In the order of BINARY and UNARY in backends/operators/real.py.
+constexpr int kBinaryFunctions = 6, kUnaryFunctions = 3;
 
 struct Microkernels {
   const DotKernels& dot;
-  MapRow *add, *add_to_real, *requantize, *quantize, *dequantize, *compare, *copy_bytes, *copy_words;
-  PoolPixel *max_pool, *avg_pool, *avg_pool_to_real;
+
+  ByOutput<MapRow> add, mul, lookup, gate, blend;
+  MapRow *requantize, *quantize, *dequantize, *compare, *flip, *fill;
+  MapRow* arithmetic[kBinaryFunctions + kUnaryFunctions];
   bool (*all_finite)(const float* values, Index count);
-  // Turns three planes of `count` bytes, `plane_size` apart, into pixels.
-  void (*weave_three)(const std::uint8_t* planes, Index plane_size, std::uint8_t* pixels, Index count);
+
+  Move *move_bytes, *move_words;
+
+  PoolPixel* max_pool;
+  ByOutput<PoolPixel> avg_pool;
+
+  void (*pick_pixels)(const Line&, const Byte* from, Byte* to);
+  void (*stretch_pixels)(const Line&, const Byte* from, float zero_point, float* to);
+
+  ByOutput<RowFunction> softmax;
+  RowFunction *layer_norm, *row_minimum, *row_maximum;
+
+  void (*byte_product)(const ProductTask&);
+  void (*float_product)(const ProductTask&);
 };
 
 }  // namespace quantkit

@@ -8,8 +8,6 @@ namespace quantkit {
 
 template <class Isa>
 struct Pooling {
-  using Byte = std::uint8_t;
-
   static void max(const Scalars&, const Patch& patch, void* output) {
     in_blocks(patch.channels, [&]<int Width>(Index first) {
       typedef Byte Bytes __attribute__((vector_size(Width)));
@@ -39,7 +37,7 @@ struct Pooling {
         Out* __restrict results = static_cast<Out*>(output) + first;
         _Pragma("GCC unroll 1") for (int i = 0; i < Width; ++i) {
           const float mean = static_cast<float>(sums[i] + static_cast<Sum>(start)) * reciprocal;
-          results[i] = Elementwise<Isa>::template stored<Out>((mean - zero_point) * s.x_multiplier, s);
+          results[i] = Elementwise<Isa>::template stored<Out>((mean - zero_point) * s.x_multiplier, s.out);
         }
       });
     };

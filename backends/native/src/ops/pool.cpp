@@ -100,8 +100,8 @@ std::unique_ptr<Kernel> make_max_pool(const Microkernels& micro, const Attribute
 
 std::unique_ptr<Kernel> make_avg_pool(const Microkernels& micro, const Attributes& attributes, WeightStore&) {
   const Scalars scalars = with_bits(read_rescaling(attributes), attributes.integer("x_offset", 0, 128));
-  if (attributes.flag("real_output")) return std::make_unique<Pool>(micro.avg_pool_to_real, scalars, 4);
-  return std::make_unique<Pool>(micro.avg_pool, scalars, 1);
+  const bool real = attributes.flag("real_output");
+  return std::make_unique<Pool>(micro.avg_pool[real], scalars, output_item_size(real));
 }
 
 const Registration kRegistrations[] = {{"max_pool", make_max_pool}, {"avg_pool", make_avg_pool}};

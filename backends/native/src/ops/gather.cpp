@@ -1,0 +1,86 @@
+// Looks up rows of a quantized table, such as a model's embeddings, and gives their real values.
+#include <algorithm>
+
+#include "ops/nest.h"
+#include "ops/scalars.h"
+
+namespace quantkit {
+namespace {
+
+constexpr Index kItemWork = 1 << 14;  // In elements of the output.
+
+struct Gather final : Kernel {
+  Gather(const Microkernels& micro, const Attributes& attributes, WeightStore& store)
+      : dequantize(micro.dequantize),
+        rows(attributes.integer("rows", 1)),
+        width(attributes.integer("width", 1)),
+        by_row(attributes.flag("by_row")),
+        scales(copy_array<float>(attributes, "scales", by_row ? rows : width)),
+        zero_points(copy_array<float>(attributes, "zero_points", by_row ? rows : width)) {
+    const auto values = attributes.array<Byte>("table", rows * width);
+    const auto flipped = static_cast<Byte>(attributes.integer("flip", 0, 255));
+    table = store.take(rows * width);
+    std::ranges::transform(values, table.get(), [flipped](Byte value) -> Byte { return value ^ flipped; });
+  }
+
+  std::unique_ptr<Step> bind(const Operands&, const Attributes&, int threads) const override;
+
+  MapRow* const dequantize;
+  const Index rows, width;
+  const bool by_row;  // Otherwise each column has its scale and zero point.
+  const std::vector<float> scales, zero_points;
+  std::shared_ptr<Byte> table;
+};
+
+template <class Key>
+class GatherStep final : public Step {
+ public:
+  GatherStep(const Gather& kernel, Index count) : kernel_(kernel), count_(count) {
+    items = item_count(count, count * kernel.width, kItemWork);
+    scratch_size = kernel.by_row ? 2 * kernel.width * sizeof(float) : 0;
+  }
+
+  void run(Index item, Byte* const* data, Byte* scratch) const override {
+    const Index width = kernel_.width;
+    const Range positions = share(count_, items, item);
+    for (Index position = positions.begin; position < positions.end; ++position) {
+      Index row = reinterpret_cast<const Key*>(data[1])[position];
+      if (!Range{-kernel_.rows, kernel_.rows}.contains(row))
+        throw std::out_of_range("no such row in the table");
+      if (row < 0) row += kernel_.rows;
+      const void* inputs[] = {kernel_.table.get() + row * width, kernel_.scales.data(),
+                              kernel_.zero_points.data()};
+      if (kernel_.by_row) {
+        float* const spread = reinterpret_cast<float*>(scratch);
+        std::fill_n(spread, width, kernel_.scales[row]);
+        std::fill_n(spread + width, width, kernel_.zero_points[row]);
+        inputs[1] = spread;
+        inputs[2] = spread + width;
+      }
+      kernel_.dequantize({}, inputs, data[0] + position * width * sizeof(float), width);
+    }
+  }
+
+ private:
+  const Gather& kernel_;
+  const Index count_;
+};
+
+std::unique_ptr<Step> Gather::bind(const Operands& operands, const Attributes&, int) const {
+  require(operands.size() == 2 && operands[1].rank() == 1, "a gather takes one list of indices");
+  const Index count = operands[1].shape[0];
+  require(operands[0].is_dense({count, width}, sizeof(float)), "a gather needs one dense row for each index");
+  if (operands[1].is_dense({count}, 4)) return std::make_unique<GatherStep<std::int32_t>>(*this, count);
+  require(operands[1].is_dense({count}, 8), "a gather needs dense indices of 32 or 64 bits");
+  return std::make_unique<GatherStep<std::int64_t>>(*this, count);
+}
+
+std::unique_ptr<Kernel> make_gather(const Microkernels& micro, const Attributes& attributes,
+                                    WeightStore& store) {
+  return std::make_unique<Gather>(micro, attributes, store);
+}
+
+const Registration kRegistration("gather", make_gather);
+
+}  // namespace
+}  // namespace quantkit
