@@ -1,18 +1,35 @@
-"""Single operators, through the same dispatch as models. docs/operators.md describes them."""
+"""One function for each op in the matrix, through the same dispatch as models. See docs/operators.md."""
 
 from quantkit.ops.conversions import dequantize, quantize, requantize
-from quantkit.ops.layers import add, avg_pool, concat, conv, fc, max_pool
+from quantkit.ops.elementwise import add, lookup, mul
+from quantkit.ops.movement import concat, gather, pad, slice
+from quantkit.ops.real import arithmetic, gate, layer_norm, reduce, softmax
+from quantkit.ops.sampling import avg_pool, max_pool, resize
 from quantkit.ops.tensor import compare
+from quantkit.ops.weighted import conv, conv_transpose, fc, matmul
 
 __all__ = [
     "add",
+    "arithmetic",
     "avg_pool",
     "compare",
     "concat",
     "conv",
+    "conv_transpose",
     "dequantize",
     "fc",
+    "gate",
+    "gather",
+    "layer_norm",
+    "lookup",
+    "matmul",
     "max_pool",
+    "mul",
+    "pad",
     "quantize",
+    "reduce",
     "requantize",
+    "resize",
+    "slice",
+    "softmax",
 ]

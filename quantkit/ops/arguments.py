@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from quantkit.backends.window import Window
 from quantkit.errors import DataError, OptionError, UnsupportedOperatorError
 from quantkit.graph.attributes import MAX_WINDOW
 from quantkit.runtime.dispatch import AUTO, Dispatcher
+
+Sizes = int | Sequence[int]
 
 
 def integer_dtype(dtype: Any, op: str, backend: str = AUTO) -> str:
@@ -45,12 +48,29 @@ def checked_encoding(
         if scales.size != 1 or zeros.size != 1:
             raise DataError("Several scales or zero points need the `axis` that they run along.")
         return Encoding.of(dtype, scales, zeros)
-    if not isinstance(axis, int | np.integer) or not -len(shape) <= axis < len(shape):
-        raise DataError(f"axis is {axis!r}, which shape {shape} does not have.")
+    axis = checked_axis("axis", axis, shape)
     size = shape[axis]
     if {scales.size, zeros.size} - {1, size} or max(scales.ndim, zeros.ndim) > 1:
         raise DataError(f"Axis {axis} of shape {shape} needs one scale and zero point, or a list of {size}.")
-    return Encoding.of(dtype, np.broadcast_to(scales, size), zeros, int(axis) % len(shape))
+    return Encoding.of(dtype, np.broadcast_to(scales, size), zeros, axis)
+
+
+def output_encoding(x: Encoding, scale: float | None, zero_point: int | None) -> Encoding:
+    """The input's, but for what is given."""
+    stated = (x.scale if scale is None else scale, x.zero_point if zero_point is None else zero_point)
+    return checked_encoding(x.dtype, *stated, None, ())
+
+
+def checked_axis(name: str, axis: Any, shape: tuple[int, ...]) -> int:
+    if not isinstance(axis, int | np.integer) or not -len(shape) <= axis < len(shape):
+        raise DataError(f"{name} is {axis!r}, which shape {shape} does not have.")
+    return int(axis) % len(shape)
+
+
+def spatial_rank(shape: tuple[int, ...]) -> int:
+    if len(shape) < 3:
+        raise DataError(f"The input needs batch, channel and spatial axes, but its shape is {shape}.")
+    return len(shape) - 2
 
 
 def per_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:
@@ -68,8 +88,7 @@ def window_from(
     shape: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False
 ) -> Window:
     """A window from the arguments of torch.nn.functional."""
-    if (rank := len(shape) - 2) < 1:
-        raise DataError(f"The input needs batch, channel and spatial axes, but its shape is {shape}.")
+    rank = spatial_rank(shape)
     named = isinstance(padding, str) and padding in ("same", "valid")
     pads = per_axis("padding", 0 if named else padding, rank, least=0)
     return Window(

@@ -11,6 +11,7 @@ from quantkit.backends.cores import available_cores
 from quantkit.backends.interface import Array, Call, Segment
 from quantkit.backends.operators import Op
 from quantkit.capabilities.matrix import capabilities
+from quantkit.errors import DataError
 from quantkit.ops import formats
 from quantkit.ops.in_float import run_in_float
 from quantkit.runtime.arrays import as_host_array, device_of
@@ -49,6 +50,8 @@ def call(op: Op, inputs: Sequence[Array], backend: str, fallback: str | None, me
         policy.report(dispatcher.fallback(op, choice, "", described))
     if 0 in shape:
         result = np.empty(shape, op.out_dtype)
+    elif empty := [array.shape for array in inputs if array.size == 0]:
+        raise DataError(f"{op.name} cannot make a result of shape {shape} from an empty input {empty[0]}.")
     elif choice.row is None:
         result = run_in_float(op, [moved(array, "cpu") for array in inputs])
     else:

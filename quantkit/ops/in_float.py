@@ -10,72 +10,121 @@ import onnx
 from numpy.typing import NDArray
 
 from quantkit.backends import operators as ops
-from quantkit.backends.encoding import Encoding
+from quantkit.backends.encoding import INTEGER_RANGES, Encoding
 from quantkit.backends.window import Window
 from quantkit.graph.float_engine import FloatEngine
 from quantkit.graph.model import Graph, Node
 from quantkit.graph.tensors import TensorType
 
-_COMPARISONS = {
-    "less": "Less",
-    "less_equal": "LessOrEqual",
-    "greater": "Greater",
-    "greater_equal": "GreaterOrEqual",
-    "equal": "Equal",
-    "not_equal": "Equal",
-}
+_OP_TYPES = {
+    "less": "Less", "less_equal": "LessOrEqual", "greater": "Greater", "greater_equal": "GreaterOrEqual",
+    "equal": "Equal", "not_equal": "Equal",
+    "add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "minimum": "Min", "maximum": "Max",
+    "absolute": "Abs", "rint": "Round", "sqrt": "Sqrt", "mul": "Mul", "matmul": "MatMul",
+}  # fmt: skip
 
 
 def run_in_float(op: ops.Op, inputs: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    shell = onnx.ModelProto(opset_import=[onnx.helper.make_opsetid("", 19)])
+    shell = onnx.ModelProto(opset_import=[onnx.helper.make_opsetid("", 20)])
     graph = Graph([], {}, shell)
     feeds = {f"input{index}": np.array(array, order="C") for index, array in enumerate(inputs)}
     graph.types = {name: TensorType(array.dtype) for name, array in feeds.items()}
-    output = _Writer(graph).write(op, list(feeds), inputs[0].shape)
+    output = _Writer(graph, inputs[0].shape).write(op, *feeds)
     return np.asarray(FloatEngine(graph, [output])(feeds)[0])
 
 
 class _Writer:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    """Writes the forms of each op that `qk.ops` makes, as ONNX nodes. `shape` is the first input's."""
 
-    def write(self, op: ops.Op, inputs: list[str], shape: ops.Shape) -> str:
-        x, *others = inputs
+    def __init__(self, graph: Graph, shape: ops.Shape) -> None:
+        self.graph, self.shape = graph, shape
+
+    def write(self, op: ops.Op, x: str, *others: str) -> str:
         match op:
+            case ops.Rescaling():
+                return self.stored(self.rescaling(op, self.real(x, op.x), *others), op.out)
             case ops.Quantize():
-                return self.convert("QuantizeLinear", x, op.encoding)
+                return self.stored(x, op.encoding)
             case ops.Dequantize():
                 return self.real(x, op.encoding)
             case ops.Compare():
-                result = self.node(_COMPARISONS[op.relation], self.real(x, op.encoding), *others)
+                result = self.node(_OP_TYPES[op.relation], self.real(x, op.encoding), *others)
                 return self.node("Not", result) if op.relation == "not_equal" else result
             case ops.MaxPool():
-                return self.node("MaxPool", x, **_placed(op.window, shape), ceil_mode=op.window.ceil_mode)
+                return self.node("MaxPool", x, **self.placed(op.window), ceil_mode=op.window.ceil_mode)
             case ops.Concat():
-                joined = self.node("Concat", *map(self.real, inputs, op.parts), axis=op.axis)
-                return self.convert("QuantizeLinear", joined, op.out)
-        assert isinstance(op, ops.Rescaling)
-        y = self.real(x, op.x)
-        if isinstance(op, ops.Weighted):
-            weights, bias = (
-                self.real(op.weights, op.w),
-                (op.bias * op.w.scale * op.x.scale).astype(np.float32),
-            )
-            if isinstance(op, ops.Conv):
-                y = self.node("Conv", y, weights, bias, group=op.groups, **_placed(op.window, shape))
-            else:
-                y = self.node("Add", self.node("MatMul", y, self.node("Transpose", weights)), bias)
-        elif isinstance(op, ops.AvgPool):
-            modes = {"ceil_mode": op.window.ceil_mode, "count_include_pad": op.count_pads}
-            y = self.node("AveragePool", y, **_placed(op.window, shape), **modes)
-        elif isinstance(op, ops.Add):
-            y = self.node("Add", y, self.real(others[0], op.y))
-        return self.convert("QuantizeLinear", y, op.out)
+                parts = map(self.real, (x, *others), op.parts)
+                return self.stored(self.node("Concat", *parts, axis=op.axis), op.out)
+            case ops.Lookup():
+                table = np.roll(op.table, INTEGER_RANGES[op.dtype][0])  # Negative indices count from the end.
+                return self.node("Gather", table, self.node("Cast", x, to=onnx.TensorProto.INT32))
+            case ops.Pad():
+                pads = np.array(op.pads, np.int64).T.ravel()
+                return self.node("Pad", x, pads, np.array(op.value, op.dtype), mode=op.mode)
+            case ops.Slice():
+                for axis, kept in enumerate(op.ranges(self.shape)):
+                    x = self.node("Gather", x, np.array(kept), axis=axis)
+                return x
+            case ops.Gather():
+                return self.node("Gather", self.real(op.table, op.encoding), x)
+            case ops.Softmax():
+                return self.node("Softmax", x)
+            case ops.LayerNorm():
+                return self.node("LayerNormalization", x, op.gain, op.shift, epsilon=op.epsilon)
+            case ops.Gated() if op.gate.curve == "hard_swish":
+                return self.node("HardSwish", x)
+            case ops.Gated():
+                return self.node("Gelu", x, approximate="none" if op.gate.curve == "gelu" else "tanh")
+            case ops.Reduce():
+                return self.node(f"Reduce{_OP_TYPES[op.function]}", x, np.array([-1]))
+            case ops.Arithmetic():
+                return self.node(_OP_TYPES[op.function], x, *others)
+        raise NotImplementedError(op.name)
+
+    def rescaling(self, op: ops.Rescaling, x: str, *others: str) -> str:
+        match op:
+            case ops.Weighted():
+                return self.weighted(op, x)
+            case ops.Add() | ops.Mul() | ops.MatMul():
+                return self.node(_OP_TYPES[op.name], x, self.real(others[0], op.y))
+            case ops.AvgPool():
+                modes = {"ceil_mode": op.window.ceil_mode, "count_include_pad": op.count_pads}
+                return self.node("AveragePool", x, **self.placed(op.window), **modes)
+            case ops.Resize():
+                scales = np.array([1, 1, *op.scales], np.float32) if op.scales else ""
+                sizes = "" if op.scales else np.array(op.output_shape(self.shape))
+                rules = {"coordinate_transformation_mode": op.coordinates, "nearest_mode": op.rounding}
+                return self.node("Resize", x, "", scales, sizes, mode=op.mode, **rules)
+        return x
+
+    def weighted(self, op: ops.Weighted, x: str) -> str:
+        scale, zero_point = op.w.broadcast(op.weights.ndim)
+        weights = (op.weights - zero_point).astype(np.float32) * scale
+        bias = (op.bias * op.w.scale * op.x.scale).astype(np.float32)
+        if isinstance(op, ops.Conv):
+            return self.node("Conv", x, weights, bias, group=op.groups, **self.placed(op.window))
+        if not isinstance(op, ops.ConvTranspose):
+            return self.node("Add", self.node("MatMul", x, weights.T), bias)
+        window, by_group = op.window, weights.reshape(op.groups, -1, *weights.shape[1:])
+        by_input = by_group.swapaxes(1, 2).reshape(self.shape[1], -1, *window.kernel)
+        steps = {"strides": window.strides, "dilations": window.dilations}
+        whole = self.node("ConvTranspose", x, by_input, group=op.groups, **steps)
+        cropped = self.node("Pad", whole, -np.array([(0, 0), (0, 0), *window.pads]).T.ravel())
+        return self.node("Add", cropped, bias.reshape(-1, *(1,) * window.rank))
+
+    def placed(self, window: Window) -> dict[str, Any]:
+        _, kernel, strides, dilations, before, after, _ = zip(*window.place(self.shape), strict=True)
+        return {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": before + after}
 
     def real(self, x: str | NDArray[Any], encoding: Encoding) -> str:
         return self.convert("DequantizeLinear", x, encoding)
 
+    def stored(self, x: str, encoding: Encoding) -> str:
+        return self.convert("QuantizeLinear", x, encoding)
+
     def convert(self, op_type: str, x: str | NDArray[Any], encoding: Encoding) -> str:
+        if encoding.is_float:
+            return self.node("Identity", x)
         zero_point = encoding.zero_point.astype(encoding.dtype)
         return self.node(op_type, x, encoding.scale, zero_point, axis=encoding.axis)
 
@@ -84,8 +133,3 @@ class _Writer:
         output = self.graph.fresh_name(op_type)
         self.graph.nodes.append(Node.make(op_type, output, names, [output], **attributes))
         return output
-
-
-def _placed(window: Window, shape: ops.Shape) -> dict[str, Any]:
-    _, kernel, strides, dilations, before, after, _ = zip(*window.place(shape), strict=True)
-    return {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": before + after}
