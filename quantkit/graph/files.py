@@ -17,6 +17,8 @@ def check_output(
 ) -> None:
     """Refuses a path that cannot be written, or that would replace an input. Call it before long work."""
     output = Path(path)
+    if "\0" in str(output):
+        raise error(f"The output {str(output)!r} holds a null character; give a file name.")
     if os.path.isdir(output):  # noqa: PTH112 (never raises)
         raise error(f"The output {str(output)!r} is a folder; give a file name.")
     if not os.path.isdir(output.parent):  # noqa: PTH112

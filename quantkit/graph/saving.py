@@ -79,21 +79,30 @@ def to_proto(graph: Graph) -> onnx.ModelProto:
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Write the model atomically. Over 2 GB, the large weights go into a second file beside it."""
     check_output(path, graph.files, ModelError)
-    with atomic_write(path) as file:
-        model = to_proto(graph) if fits_in_proto(graph.constants) else _with_data_file(graph, Path(path))
-        file.write(model.SerializeToString(deterministic=True))
+    if fits_in_proto(graph.constants):
+        with atomic_write(path) as file:
+            file.write(to_proto(graph).SerializeToString(deterministic=True))
+    else:
+        _save_with_data_file(graph, Path(path))
 
 
-def _with_data_file(graph: Graph, path: Path) -> onnx.ModelProto:
+def _save_with_data_file(graph: Graph, path: Path) -> None:
     small, large = split_by_size(graph.constants)
     model = assemble(graph.shell, graph.nodes, small)
     # Two files cannot be replaced at once. Named by its content, the data never harms an earlier model's.
     digest = hashlib.sha256()
     for value in large.values():
         digest.update(np.ascontiguousarray(value).data)
-    location = f"{path.name}.{digest.hexdigest()[:12]}.data"
-    with atomic_write(path.with_name(location)) as file:
+    data = path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data")
+    existed = os.path.lexists(data)
+    with atomic_write(data) as file:
         for name, value in large.items():
-            model.graph.initializer.append(external_tensor(name, value, location, file.tell()))
+            model.graph.initializer.append(external_tensor(name, value, data.name, file.tell()))
             file.write(np.ascontiguousarray(value).data)
-    return model
+    try:
+        with atomic_write(path) as file:
+            file.write(model.SerializeToString(deterministic=True))
+    except BaseException:
+        if not existed:
+            data.unlink()
+        raise
