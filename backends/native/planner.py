@@ -149,11 +149,9 @@ def _lower(call: Call, store: _core.WeightStore) -> Lowered:
 def _packed_size(call: Call) -> int:
     """A generous guess, which costs nothing: pages that stay untouched take no memory."""
     op = call.op
-    return (
-        (op.weights.size // op.out_channels + 128) * (op.out_channels + 16)
-        if isinstance(op, ops.Weighted)
-        else 0
-    )
+    if isinstance(op, ops.Weighted):
+        return (op.weights.size // op.out_channels + 128) * (op.out_channels + 16)
+    return op.table.size if isinstance(op, ops.Gather) else 0
 
 
 def _feeds_window(segment: Segment) -> set[str]:

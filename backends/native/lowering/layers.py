@@ -39,7 +39,11 @@ _STORED = {"uint8": 1, "int8": 1, "float32": 2, "int32": 3}
 
 def _needs_clipping(op: ops.Weighted) -> bool:
     """False if saturation does the same: nothing is cut off, and every value converts to an int32."""
-    if op.out.is_float or op.bounds != op.out.bounds() or (op.residual and op.residual.is_float):
+    if op.bounds != op.out.bounds():
+        return True
+    if op.out.is_float:
+        return False
+    if op.residual and op.residual.is_float:
         return True
     largest = op.accumulator_bound * float(np.abs(op.multipliers).max())
     if op.residual:

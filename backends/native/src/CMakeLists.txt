@@ -10,7 +10,7 @@ function(add_objects target)
 endfunction()
 
 add_objects(quantkit_kernels
-  kernel.cpp memory.cpp plan.cpp team.cpp isa/detect.cpp
+  caches.cpp kernel.cpp memory.cpp plan.cpp team.cpp isa/detect.cpp
   layers/conv.cpp layers/depthwise.cpp layers/gathering.cpp layers/layer.cpp layers/tiling.cpp)
 add_subdirectory(ops)
 find_package(Threads REQUIRED)
@@ -23,6 +23,9 @@ function(add_isa name)
   target_compile_options(quantkit_${name} PRIVATE ${ARGN})
   target_sources(quantkit_kernels INTERFACE $<TARGET_OBJECTS:quantkit_${name}>)
 endfunction()
+
+# Or the compiler computes the addresses of a tile's rows as a vector, and stalls on taking it apart.
+set_source_files_properties(isa/dots.cpp PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
 
 add_isa(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")

@@ -14,7 +14,7 @@ namespace quantkit::avx512_vnni {
 struct Isa {
   using Ints = std::int32_t __attribute__((vector_size(64)));
   using Floats = float __attribute__((vector_size(64)));
-  static constexpr int kLanes = 16, kRows = 6, kVectors = 4;
+  static constexpr int kLanes = 16, kRows = 6, kVectors = 4, kRegisters = 32;
   static constexpr bool kPairsSaturate = false;
   static constexpr int kInputOffset = 0;
 

@@ -11,7 +11,7 @@ namespace quantkit::neon_dot {
 struct Isa {
   using Ints = std::int32_t __attribute__((vector_size(16)));
   using Floats = float __attribute__((vector_size(16)));
-  static constexpr int kLanes = 4, kRows = 6, kVectors = 4;
+  static constexpr int kLanes = 4, kRows = 6, kVectors = 4, kRegisters = 32;
   static constexpr bool kPairsSaturate = false;
   static constexpr int kInputOffset = 128;  // sdot wants both sides signed.
 

@@ -8,7 +8,7 @@ namespace quantkit::portable {
 struct Isa {
   using Ints = std::int32_t __attribute__((vector_size(16)));
   using Floats = float __attribute__((vector_size(16)));
-  static constexpr int kLanes = 4, kRows = 3, kVectors = 2;
+  static constexpr int kLanes = 4, kRows = 3, kVectors = 2, kRegisters = 16;
   static constexpr bool kPairsSaturate = false;
   static constexpr int kInputOffset = 0;
 
@@ -32,9 +32,9 @@ struct Isa {
   }
 
   QK_INLINE static Ints widen(const std::uint8_t* bytes, int count) {
-    Ints lanes{};
-    for (int lane = 0; lane < count; ++lane) lanes[lane] = bytes[lane];
-    return lanes;
+    std::int32_t lanes[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane < count ? bytes[lane] : 0;
+    return load<Isa>(lanes);
   }
 
   template <int N>

@@ -11,7 +11,7 @@ template <class Isa>
 struct Ymm {
   using Ints = std::int32_t __attribute__((vector_size(32)));
   using Floats = float __attribute__((vector_size(32)));
-  static constexpr int kLanes = 8, kRows = 6, kVectors = 2;
+  static constexpr int kLanes = 8, kRows = 6, kVectors = 2, kRegisters = 16;
   static constexpr int kInputOffset = 0;
 
   QK_INLINE static Ints input(Ints quads) { return quads; }

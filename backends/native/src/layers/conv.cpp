@@ -1,21 +1,19 @@
 // Dense and grouped conv, and fc, which is a conv of one tap.
 #include <optional>
 
+#include "caches.h"
 #include "layers/gathering.h"
 #include "layers/tiling.h"
 
 namespace quantkit {
 namespace {
 
-// Weights up to this size stay in the L2 cache while the pixels pass by. Larger ones are read only once
-// for each `kResidentInput` bytes of input, which stay there in their place.
-constexpr Index kResidentWeights = 160 << 10;
-constexpr Index kResidentInput = 320 << 10;
 // An item of this many multiplications takes a few microseconds, which hides the cost of handing it out.
 constexpr Index kItemWork = 1 << 20;
 // Finishing an output takes as long as this many multiplications.
 constexpr Index kEpilogueWork = 16;
-constexpr Index kGatheredBytes = 16 << 10;
+// With fewer tiles for each panel than this, a core would use up weights faster than memory delivers them.
+constexpr Index kTilesPerPanel = 4;
 
 class Conv final : public Kernel {
  public:
@@ -97,15 +95,15 @@ class ConvStep final : public Step {
       const PackedPanel& packed = conv_.panels[index];
       task.panel = packed.panel();
       task.destination = layer.destination(data, pixels.begin, packed.channels.begin);
-      // Fetch the next panel at an even pace, so that it has just arrived when this one is done.
-      task.prefetch = packed.end_address();
-      task.prefetch_step = std::min(kCacheLine, divide_up(packed.size(), quads + 1));
+      const Range ahead = needed_next(item, packed, pixels, data[0]);
+      task.prefetch = ahead.begin;
+      task.prefetch_step = std::min(kCacheLine, divide_up(ahead.size(), quads + 1));
       if (tiling_) {
         for (const Tile& tile : std::span(tiling_->tiles).subspan(tiles.begin, tiles.size())) {
           conv_.dot.conv[tile.rows - 1][packed.vectors - 1](task, tile);
         }
       } else {
-        in_even_tiles(pixels.size(), tiles.size(), [&](Index rows, Index first, Index count) {
+        EvenTiles(pixels.size(), tiles.size()).each([&](Index rows, Index first, Index count) {
           conv_.dot.pointwise[rows - 1][packed.vectors - 1](task, first, count);
         });
       }
@@ -118,24 +116,45 @@ class ConvStep final : public Step {
     return tile * conv_.dot.rows - tile * (tiles_ * conv_.dot.rows - pixels_) / tiles_;
   }
 
-  void divide_work(const Window& window, int threads) {
+  // The addresses to fetch during one panel, at an even pace. As a rule those are the next panel's. But once
+  // all weights are in cache, it is this panel's share of the memory that the next chunk will write.
+  Range needed_next(Index item, const PackedPanel& packed, Range pixels, const std::uint8_t* output) const {
+    if (tiling_ || panel_sets_ > 1 || item == 0 || item + 1 == items) {
+      const auto end = static_cast<Index>(packed.end_address());
+      return {end, end + packed.size()};
+    }
+    const Index size = size_of(conv_.layer.epilogue.output);
+    const Index chunk =
+        reinterpret_cast<std::intptr_t>(output) + pixels.end * conv_.layer.out_channels * size;
+    return {chunk + pixels.size() * packed.channels.begin * size,
+            chunk + pixels.size() * packed.channels.end * size};
+  }
+
+  // Threads split the pixels wherever they can. Each then finds its input in its own cache, layer after
+  // layer.
+  void divide_work(const Window& window, Index threads) {
     const Layer& layer = conv_.layer;
     const Index panels = std::ssize(conv_.panels), rows = conv_.dot.rows;
     const Index work = checked_product(pixels_, (conv_.depth + kEpilogueWork) * layer.out_channels);
     const Index worthwhile = std::max<Index>(1, work / kItemWork);
     if (gathering_) {
-      const Index tiles_per_chunk = std::clamp<Index>(kGatheredBytes / (rows * conv_.depth), 1, tiles_);
+      const Index tiles_per_chunk = std::clamp<Index>(caches().level1 / 3 / (rows * conv_.depth), 1, tiles_);
       chunks_ = divide_up(tiles_, tiles_per_chunk);
       scratch_size = tiles_per_chunk * rows * conv_.depth + kCopySlack;
-      panel_sets_ = std::min(panels, divide_up(std::min<Index>(threads, worthwhile), chunks_));
-    } else if (conv_.depth * layer.out_channels <= kResidentWeights && tiles_ >= 16 * threads) {
-      chunks_ = std::min(worthwhile, tiles_ / 8);
+      panel_sets_ = std::min(panels, divide_up(std::min(threads, worthwhile), chunks_));
+    } else if (conv_.depth * layer.out_channels <= caches().level2 / 6 && tiles_ >= 16 * threads) {
+      // The weights stay in cache while the pixels pass by.
+      chunks_ = std::min({worthwhile, tiles_ / 8, std::max(tiles_ / 24, 8 * threads)});
+      if (chunks_ > threads) chunks_ -= chunks_ % threads;
       panel_sets_ = 1;
     } else {
+      // A chunk's input stays in cache while the weights pass by.
       const Index input = window.images * window.y.size * window.x.size * layer.group_inputs;
-      panel_sets_ = std::min(panels, worthwhile);
-      chunks_ = divide_up(input, kResidentInput);
-      while (chunks_ * panel_sets_ < std::min<Index>(worthwhile, 2 * threads - 1)) ++chunks_;
+      chunks_ = std::max(divide_up(input, caches().level2 / 2),
+                         std::min({threads, worthwhile, tiles_ / kTilesPerPanel}));
+      if (chunks_ > threads) chunks_ = round_up(chunks_, threads);
+      panel_sets_ = std::min(panels, divide_up(worthwhile, chunks_));
+      while (chunks_ * panel_sets_ < std::min(worthwhile, 2 * threads - 1)) ++chunks_;
       chunks_ = std::min(chunks_, tiles_);
     }
     items = chunks_ * panel_sets_;

@@ -4,14 +4,15 @@
 // neighbouring output rows read the same bands, each with weights that are zero for the rows it does not see.
 #include <cstring>
 
+#include "caches.h"
 #include "layers/layer.h"
 
 namespace quantkit {
 namespace {
 
 constexpr int kPhases = 2;
-constexpr Index kBandBytes = 10 << 10;  // Wider images are cut into strips, so that the bands stay in L1.
-constexpr Index kItemWork = 1 << 17;    // In multiplications.
+constexpr Index kItemWork = 1 << 17;  // In multiplications.
+constexpr Index kItemRows = 14;       // With fewer, the bands that neighbouring items both fill would count.
 
 class Depthwise final : public Kernel {
  public:
@@ -62,41 +63,48 @@ class Depthwise final : public Kernel {
   }
 };
 
+// Each thread keeps the bands that it needs in a ring of slots, and fills a slot when it first meets a band.
 class DepthwiseStep final : public Step {
  public:
   DepthwiseStep(const Depthwise& kernel, const Window& window, int threads)
-      : kernel_(kernel), window_(window) {
+      : kernel_(kernel),
+        window_(window),
+        pitch_(window.y.stride % 2 ? 2 : kQuad),
+        slots_(kernel.phases[kPhases - 1].bands.back() * kQuad / pitch_ + 1) {
     const DotKernels& dot = kernel.dot;
     const Axis &y = window.y, &x = window.x;
-    const Index panels = std::ssize(kernel.phases[0].panels);
-    const Index pixel_size = kernel.phases[0].panels[0].vectors * dot.lanes * kQuad;
-
-    const Index tiles = std::max<Index>(1, kBandBytes / (pixel_size * x.stride * dot.rows));
+    const Index widest = kernel.phases[0].panels[0].vectors * dot.lanes * kQuad;
+    // Wide images are cut into strips, so that the ring stays in the first cache.
+    const Index tiles = std::max<Index>(1, caches().level1 * 2 / 3 / (slots_ * widest * x.stride * dot.rows));
     strip_width_ = round_up(divide_up(x.out, divide_up(x.out, tiles * dot.rows)), dot.rows);
-    const Index input_width = (std::min(strip_width_, x.out) - 1) * x.stride + x.span();
-    band_size_ = checked_product(input_width, pixel_size);
-    // Bands start on even rows, so this many slots keep apart all that one pair of output rows reads.
-    slots_ = 2 * (kernel.phases[kPhases - 1].bands.back() + 1);
-    const Index most_quads = (y.kernel + 1) * x.kernel;
-    sources_at_ = checked_product(slots_, band_size_);
-    tags_at_ = checked_sum(sources_at_, most_quads * sizeof(void*));
-    scratch_size = checked_sum(tags_at_, slots_ * sizeof(Index));
-    padding_.assign(std::min(input_width, x.size) * kernel.layer.out_channels, kernel.layer.input_zero_point);
+    band_width_ = (std::min(strip_width_, x.out) - 1) * x.stride + x.span();
+    tags_at_ = checked_product(checked_product(slots_, band_width_), widest);
+    sources_at_ = checked_sum(tags_at_, slots_ * sizeof(Index));
+    scratch_size =
+        checked_sum(sources_at_, checked_product(slots_, kPhases * y.kernel * x.kernel * sizeof(Index)));
+    padding_.assign(std::min(band_width_, x.size) * kernel.layer.out_channels, kernel.layer.input_zero_point);
 
     // Threads split the rows, as they do in the layers before and after, unless the image is small.
     const Index work = window.output_pixels() * kernel.layer.out_channels * kernel.layer.taps();
     const Index worthwhile = std::max<Index>(1, work / kItemWork / window.images);
-    row_sets_ =
-        std::clamp<Index>(y.out / 14, 1, std::min<Index>(worthwhile, round_up(y.out / 28 + 1, threads)));
-    panel_sets_ = std::clamp<Index>(worthwhile / row_sets_, 1, panels);
+    const Index panels = std::ssize(kernel.phases[0].panels);
+    row_sets_ = std::clamp<Index>(y.out / kItemRows, 1, worthwhile);
+    if (row_sets_ > threads) row_sets_ -= row_sets_ % threads;
+    const Index wanted =
+        threads == 1 ? 1 : divide_up(std::min<Index>(2 * threads, worthwhile), window.images * row_sets_);
+    panel_sets_ = std::min(wanted, panels);
     items = window.images * row_sets_ * panel_sets_;
   }
 
   void run(Index item, std::uint8_t* const* data, std::uint8_t* scratch) const override {
-    const Range panels = share(std::ssize(kernel_.phases[0].panels), panel_sets_, item % panel_sets_);
+    const std::vector<PackedPanel>& all = kernel_.phases[0].panels;
+    const Range panels = share(std::ssize(all), panel_sets_, item % panel_sets_);
     const Range pairs = share(divide_up(window_.y.out, kPhases), row_sets_, item / panel_sets_ % row_sets_);
     const Range rows{pairs.begin * kPhases, std::min(pairs.end * kPhases, window_.y.out)};
     for (Index panel = panels.begin; panel < panels.end; ++panel) {
+      if (panel == panels.begin || all[panel].vectors != all[panel - 1].vectors)
+        list_sources(all[panel], scratch);
+      prefetch_after(kernel_.phases[kPhases - 1].panels[panel]);
       for (Index column = 0; column < window_.x.out; column += strip_width_) {
         const Range columns{column, std::min(column + strip_width_, window_.x.out)};
         run_strip(item / panel_sets_ / row_sets_, panel, rows, columns, data, scratch);
@@ -105,44 +113,79 @@ class DepthwiseStep final : public Step {
   }
 
  private:
+  static void prefetch_after(const PackedPanel& packed) {
+    for (Index ahead = 0; ahead < kPhases * packed.size(); ahead += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(packed.end_address() + ahead));
+    }
+  }
+
+  Index pixel_size(const PackedPanel& packed) const { return packed.vectors * kernel_.dot.lanes * kQuad; }
+
+  // The slot of one of a pair's bands, given that of the band at the pair's first row.
+  Index slot_of(Index band, Index first_slot) const {
+    const Index slot = first_slot + band * (pitch_ == kQuad ? 1 : 2);
+    return slot < slots_ ? slot : slot - slots_;
+  }
+
+  Index* sources(Index first_slot, int phase, std::uint8_t* scratch) const {
+    return reinterpret_cast<Index*>(scratch + sources_at_) +
+           (first_slot * kPhases + phase) * kernel_.layer.taps();
+  }
+
+  // Where the quads of the weights find their input, for each turn of the ring.
+  void list_sources(const PackedPanel& packed, std::uint8_t* scratch) const {
+    for (Index first_slot = 0; first_slot < slots_; ++first_slot) {
+      for (int phase = 0; phase < kPhases; ++phase) {
+        Index* source = sources(first_slot, phase, scratch);
+        for (const Index band : kernel_.phases[phase].bands) {
+          for (Index tap = 0; tap < window_.x.kernel; ++tap) {
+            *source++ =
+                (slot_of(band, first_slot) * band_width_ + tap * window_.x.dilation) * pixel_size(packed);
+          }
+        }
+      }
+    }
+  }
+
   void run_strip(Index image, Index panel, Range rows, Range columns, std::uint8_t* const* data,
                  std::uint8_t* scratch) const {
     const DotKernels& dot = kernel_.dot;
     const Layer& layer = kernel_.layer;
     const Axis &y = window_.y, &x = window_.x;
-    const PackedPanel& first = kernel_.phases[0].panels[panel];
-    const Index pixel_size = first.vectors * dot.lanes * kQuad;
-    const std::uint8_t* input = data[1] + image * y.size * x.size * layer.out_channels + first.channels.begin;
+    const PackedPanel& packed = kernel_.phases[0].panels[panel];
+    const std::uint8_t* input =
+        data[1] + image * y.size * x.size * layer.out_channels + packed.channels.begin;
     const Range seen{x.start(columns.begin), x.start(columns.end - 1) + x.span()};
+    const EvenTiles tiles(columns.size(), divide_up(columns.size(), dot.rows));
 
-    auto* sources = reinterpret_cast<const std::uint8_t**>(scratch + sources_at_);
+    const auto task_of = [&](const Depthwise::Phase& phase) {
+      return DepthwiseTask{
+          {phase.panels[panel].panel(), layer.destination(data, 0, packed.channels.begin), layer.epilogue},
+          scratch,
+          std::ssize(phase.bands) * x.kernel,
+          x.stride * pixel_size(packed),
+          x.stride == 1 && x.dilation == 1 ? x.kernel : 0};
+    };
+    const DepthwiseTask tasks[kPhases] = {task_of(kernel_.phases[0]), task_of(kernel_.phases[1])};
+
     auto* tags = reinterpret_cast<Index*>(scratch + tags_at_);  // The row at which each slot's band starts.
     std::fill_n(tags, slots_, -1);
-
-    const Index tiles = divide_up(columns.size(), dot.rows);
-
-    DepthwiseTask task;
-    task.epilogue = layer.epilogue;
-    task.sources = sources;
-    task.source_step = x.stride * pixel_size;
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      const Depthwise::Phase& phase = kernel_.phases[row % kPhases];
-      task.quads = 0;
-      for (const Index index : phase.bands) {
-        const Index top = (row - row % kPhases) * y.stride + index * kQuad, slot = top / 2 % slots_;
-        std::uint8_t* band = scratch + slot * band_size_;
-        if (tags[slot] != top) fill_band(input, first, top - y.before, seen, tags[slot] < 0, band);
+    const Index turn = kPhases * y.stride / pitch_ % slots_;
+    for (Index row = rows.begin, first_slot = 0; row < rows.end; ++row) {
+      const int phase = row & 1;
+      for (const Index band : kernel_.phases[phase].bands) {
+        const Index top = (row - phase) * y.stride + band * kQuad, slot = slot_of(band, first_slot);
+        if (tags[slot] == top) continue;
+        fill_band(input, packed, top - y.before, seen, tags[slot] < 0,
+                  scratch + slot * band_width_ * pixel_size(packed));
         tags[slot] = top;
-        for (Index tap = 0; tap < x.kernel; ++tap)
-          sources[task.quads++] = band + tap * x.dilation * pixel_size;
       }
-      const PackedPanel& packed = phase.panels[panel];
-      task.panel = packed.panel();
-      task.destination =
-          layer.destination(data, (image * y.out + row) * x.out + columns.begin, packed.channels.begin);
-      in_even_tiles(columns.size(), tiles, [&](Index height, Index pixel, Index count) {
-        dot.depthwise[height - 1][packed.vectors - 1](task, pixel, count);
+      tiles.each([&](Index height, Index column, Index count) {
+        dot.depthwise[height - 1][packed.vectors - 1](tasks[phase], sources(first_slot, phase, scratch),
+                                                      (image * y.out + row) * x.out + columns.begin, column,
+                                                      count);
       });
+      if (phase == 1) first_slot = slot_of(0, first_slot + turn);
     }
   }
 
@@ -150,13 +193,13 @@ class DepthwiseStep final : public Step {
   void fill_band(const std::uint8_t* input, const PackedPanel& packed, Index top, Range columns, bool margins,
                  std::uint8_t* band) const {
     const DotKernels& dot = kernel_.dot;
-    const Index channels = kernel_.layer.out_channels, pixel_size = packed.vectors * dot.lanes * kQuad;
+    const Index channels = kernel_.layer.out_channels, size = pixel_size(packed);
     const Index begin = std::clamp<Index>(0, columns.begin, columns.end);
     const Index end = std::clamp(window_.x.size, begin, columns.end);
     if (margins) {
       const int zero_point = kernel_.layer.input_zero_point - dot.input_offset;
-      std::memset(band, zero_point, (begin - columns.begin) * pixel_size);
-      std::memset(band + (end - columns.begin) * pixel_size, zero_point, (columns.end - end) * pixel_size);
+      std::memset(band, zero_point, (begin - columns.begin) * size);
+      std::memset(band + (end - columns.begin) * size, zero_point, (columns.end - end) * size);
     }
     if (begin == end) return;
     const std::uint8_t* rows[kQuad];
@@ -165,13 +208,15 @@ class DepthwiseStep final : public Step {
       rows[row - top] = inside ? input + (row * window_.x.size + begin) * channels : padding_.data();
     }
     dot.interleave[packed.vectors - 1](rows, channels, static_cast<int>(packed.channels.size()), end - begin,
-                                       band + (begin - columns.begin) * pixel_size);
+                                       band + (begin - columns.begin) * size);
   }
 
   const Depthwise& kernel_;
   const Window window_;
-  Index strip_width_, row_sets_, panel_sets_;
-  Index band_size_, slots_, sources_at_, tags_at_;  // The layout of the scratch memory.
+  const Index pitch_;  // The rows from one band to the next.
+  const Index slots_;
+  Index strip_width_, band_width_, row_sets_, panel_sets_;
+  Index tags_at_, sources_at_;  // In the scratch memory, after the bands.
   std::vector<std::uint8_t> padding_;
 };
 

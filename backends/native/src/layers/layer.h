@@ -52,13 +52,19 @@ class Weights {
 // Cuts `count` channels, from `first` on, into as few panels as possible.
 std::vector<Range> split_channels(Index first, Index count, const DotKernels&);
 
-// Covers `pixels` with `tiles` tiles of nearly equal heights, by `run(height, first pixel, tiles)`.
-template <class Run>
-void in_even_tiles(Index pixels, Index tiles, const Run& run) {
-  const Index height = pixels / tiles, taller = pixels % tiles;
-  if (taller > 0) run(height + 1, 0, taller);
-  run(height, taller * (height + 1), tiles - taller);
-}
+// Covers `pixels` with `tiles` tiles, whose heights differ by one at most.
+struct EvenTiles {
+  EvenTiles(Index pixels, Index tiles) : tiles(tiles), height(pixels / tiles), taller(pixels % tiles) {}
+
+  // Calls `run(height, first pixel, tiles)` for each height.
+  template <class Run>
+  void each(const Run& run) const {
+    if (taller > 0) run(height + 1, 0, taller);
+    run(height, taller * (height + 1), tiles - taller);
+  }
+
+  Index tiles, height, taller;
+};
 
 // A Panel and the memory behind it.
 class PackedPanel {

@@ -6,11 +6,12 @@
 
 namespace quantkit {
 
-// Hides where a pointer came from. GCC would otherwise keep each address derived from it in a register.
+// Hides where a number came from. GCC would otherwise compute all that derives from it before the innermost
+// loop, and run out of registers.
 template <class Isa, class T>
-QK_INLINE T* opaque(T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
+QK_INLINE T opaque(T number) {
+  asm volatile("" : "+r"(number));
+  return number;
 }
 
 template <class Isa, int Rows, int Vectors>
@@ -28,18 +29,21 @@ struct Accumulators {
 
   template <class Body>
   QK_INLINE static void each(const Body& body) {
-    QK_UNROLL for (int row = 0; row < Rows; ++row) {
-      QK_UNROLL for (int v = 0; v < Vectors; ++v) body(row, v);
+    QK_UNROLL for (int v = 0; v < Vectors; ++v) {
+      QK_UNROLL for (int row = 0; row < Rows; ++row) body(row, v);
     }
   }
 
-  // `pixel_of(row)` says where each row belongs.
-  template <class PixelOf>
-  QK_INLINE void store(const PanelTask& task, const PixelOf& pixel_of) const {
-    Index offsets[Rows];
-    QK_UNROLL for (int row = 0; row < Rows; ++row) {
-      offsets[row] = pixel_of(row) * task.destination.channels_per_pixel;
-    }
+  // For rows that belong to neighbouring pixels.
+  QK_INLINE void store_run(const PanelTask& task, Index first_pixel) const {
+    const Index step = task.destination.channels_per_pixel;
+    Index offsets[Rows] = {opaque<Isa>(first_pixel) * step};
+    QK_UNROLL for (int row = 1; row < Rows; ++row) offsets[row] = opaque<Isa>(offsets[row - 1] + step);
+    store(task, offsets);
+  }
+
+  // `offsets` say where each row belongs, in elements.
+  QK_INLINE void store(const PanelTask& task, const Index (&offsets)[Rows]) const {
     if (task.epilogue.in_registers) [[likely]] {
       store_bytes(task, offsets);
       return;

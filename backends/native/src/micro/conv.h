@@ -33,7 +33,7 @@ struct ConvTile : Accumulators<Isa, Rows, Vectors> {
     Index offset = 0;
     do {
       __builtin_prefetch(reinterpret_cast<const void*>(prefetch), 0, 2);
-      prefetch += prefetch_step;
+      prefetch = opaque<Isa>(prefetch + prefetch_step);
       multiply_quad(offset, weights);
       weights += kQuadBytes;
     } while ((offset += kQuad) < size);
@@ -60,18 +60,21 @@ void conv_tile(ConvTask& task, const Tile& tile) {
     }
     sums.multiply_taps(task, span->first_tap, span->end_tap);
   }
-  sums.store(task, [&](int row) { return Index{tile.pixels[row]}; });
+  Index offsets[Rows];
+  QK_UNROLL for (int row = 0; row < Rows; ++row) offsets[row] =
+      tile.pixels[row] * task.destination.channels_per_pixel;
+  sums.store(task, offsets);
 }
 
 template <class Isa, int Rows, int Vectors>
 void pointwise_tiles(ConvTask& task, Index first_pixel, Index tiles) {
   for (Index pixel = first_pixel; pixel < first_pixel + tiles * Rows; pixel += Rows) {
     ConvTile<Isa, Rows, Vectors> sums(task.panel);
-    QK_UNROLL for (int row = 0; row < Rows; ++row) {
-      sums.inputs[row] = opaque<Isa>(task.input + (pixel + row) * task.bytes_per_pixel);
-    }
+    sums.inputs[0] = task.input + pixel * task.bytes_per_pixel;
+    QK_UNROLL for (int row = 1; row < Rows; ++row) sums.inputs[row] =
+        opaque<Isa>(sums.inputs[row - 1] + task.bytes_per_pixel);
     sums.multiply_taps(task, 0, 1);
-    sums.store(task, [&](int row) { return pixel + row; });
+    sums.store_run(task, pixel);
   }
 }
 

@@ -21,32 +21,68 @@ void interleave_rows(const std::uint8_t* const* rows, Index bytes_per_pixel, int
 }
 
 template <class Isa, int Rows, int Vectors>
-QK_INLINE void multiply_lanes(Accumulators<Isa, Rows, Vectors>& tile, const std::uint8_t* source, Index step,
-                              const std::int8_t* packed) {
-  constexpr Index kSize = sizeof(typename Isa::Ints);
-  typename Isa::Ints weights[Vectors];
-  QK_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load<Isa>(packed + v * kSize);
-  QK_UNROLL for (int row = 0; row < Rows; ++row, source = opaque<Isa>(source + step)) {
-    QK_UNROLL for (int v = 0; v < Vectors; ++v)
-        Isa::dot(tile.sums[row][v], load<Isa>(source + v * kSize), weights[v]);
+struct DepthwiseTile : Accumulators<Isa, Rows, Vectors> {
+  using Accumulators<Isa, Rows, Vectors>::Accumulators;
+  using Accumulators<Isa, Rows, Vectors>::kQuadBytes;
+  using Ints = typename Isa::Ints;
+
+  // `source` is what the first pixel multiplies the quad by, and `step` leads to the next pixel's.
+  QK_INLINE void multiply_quad(const std::uint8_t* source, Index step, const std::int8_t* packed) {
+    Ints weights[Vectors];
+    QK_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load<Isa>(packed + v * sizeof(Ints));
+    QK_UNROLL for (int row = 0; row < Rows; ++row, source = opaque<Isa>(source + step)) {
+      QK_UNROLL for (int v = 0; v < Vectors; ++v) {
+        Isa::dot(this->sums[row][v], load<Isa>(source + v * sizeof(Ints)), weights[v]);
+      }
+    }
   }
-}
+
+  // The same for the `Width` quads of a band at once, loading each column that the windows share only once.
+  template <int Width>
+  QK_INLINE void slide(const std::uint8_t* source, const std::int8_t* packed) {
+    QK_UNROLL for (int v = 0; v < Vectors; ++v) {
+      Ints weights[Width];
+      QK_UNROLL for (int tap = 0; tap < Width; ++tap) {
+        weights[tap] = load<Isa>(packed + tap * kQuadBytes + v * sizeof(Ints));
+      }
+      QK_UNROLL for (int column = 0; column < Rows + Width - 1; ++column) {
+        const Ints input = load<Isa>(source + column * kQuadBytes + v * sizeof(Ints));
+        QK_UNROLL for (int tap = 0; tap < Width; ++tap) {
+          if (0 <= column - tap && column - tap < Rows)
+            Isa::dot(this->sums[column - tap][v], input, weights[tap]);
+        }
+      }
+    }
+  }
+};
 
 template <class Isa, int Rows, int Vectors>
-void depthwise_tiles(const DepthwiseTask& task, Index first_pixel, Index tiles) {
+void depthwise_tiles(const DepthwiseTask& task, const Index* sources, Index first_pixel, Index column,
+                     Index tiles) {
   const Panel& panel = task.panel;
   const Index step = task.source_step;
-  for (Index pixel = first_pixel; pixel < first_pixel + tiles * Rows; pixel += Rows) {
-    Accumulators<Isa, Rows, Vectors> sums(panel);
-    Index quad = 0;
-    do {
-      multiply_lanes(sums, task.sources[quad] + pixel * step, step, panel.weights + quad * sums.kQuadBytes);
-    } while (++quad < task.quads);
-    for (Index extra = 0; extra < panel.extras; ++extra) {
-      multiply_lanes(sums, task.sources[panel.extra_quads[extra]] + pixel * step, step,
-                     panel.extra_weights + extra * sums.kQuadBytes);
+  for (; tiles > 0; --tiles, column += Rows) {
+    DepthwiseTile<Isa, Rows, Vectors> sums(panel);
+    const std::uint8_t* const bands = task.bands + column * step;
+    const auto each_quad = [&](Index width, const auto& multiply) QK_INLINED {
+      Index quad = 0;
+      do {
+        multiply(bands + sources[quad], panel.weights + quad * sums.kQuadBytes);
+      } while ((quad += width) < task.quads);
+    };
+    constexpr int kSpareRegisters = Isa::kRegisters - Rows * Vectors - 1;
+    if (task.sliding_width == 3 && kSpareRegisters > 3) {
+      each_quad(3, [&](auto source, auto weights) QK_INLINED { sums.template slide<3>(source, weights); });
+    } else if (task.sliding_width == 5 && kSpareRegisters > 5) {
+      each_quad(5, [&](auto source, auto weights) QK_INLINED { sums.template slide<5>(source, weights); });
+    } else {
+      each_quad(1, [&](auto source, auto weights) QK_INLINED { sums.multiply_quad(source, step, weights); });
     }
-    sums.store(task, [&](int row) { return pixel + row; });
+    for (Index extra = 0; extra < panel.extras; ++extra) {
+      sums.multiply_quad(bands + sources[panel.extra_quads[extra]], step,
+                         panel.extra_weights + extra * sums.kQuadBytes);
+    }
+    sums.store_run(task, first_pixel + column);
   }
 }
 

@@ -87,11 +87,11 @@ struct ConvTask : PanelTask {
   Index prefetch_step;
 };
 
-// Part of one output row of a depthwise conv.
 struct DepthwiseTask : PanelTask {
-  const std::uint8_t* const* sources;  // For each quad of the panel, what the first pixel multiplies it by.
+  const std::uint8_t* bands;
   Index quads;
-  Index source_step;  // From one output pixel to the next.
+  Index source_step;    // In a band, from one output pixel to the next.
+  Index sliding_width;  // That of the window, if it has no gaps and moves by one pixel; otherwise 0.
 };
 
 // Rows of bytes to copy, each made of a few runs.
@@ -111,11 +111,14 @@ struct DotKernels {
   bool pairs_saturate;  // Two neighbouring products are summed in 16 bits.
   int input_offset;     // What the dot product subtracts from each input byte.
 
-  // These three are indexed by [rows - 1][vectors - 1].
+  // The next three are indexed by [rows - 1][vectors - 1].
   void (*conv[kMaxRows][kMaxVectors])(ConvTask&, const Tile&);
   // For outputs that each read one row of the input, the one of their own number.
   void (*pointwise[kMaxRows][kMaxVectors])(ConvTask&, Index first_pixel, Index tiles);
-  void (*depthwise[kMaxRows][kMaxVectors])(const DepthwiseTask&, Index first_pixel, Index tiles);
+  // For part of one output row, from `column` pixels after `first_pixel`. For each quad of the panel,
+  // `sources` says where in the bands `first_pixel` finds what it multiplies that quad by.
+  void (*depthwise[kMaxRows][kMaxVectors])(const DepthwiseTask&, const Index* sources, Index first_pixel,
+                                           Index column, Index tiles);
 
   // Makes a quad of each channel of four rows, for `pixels` pixels. Indexed by [vectors - 1].
   void (*interleave[kMaxVectors])(const std::uint8_t* const* rows, Index bytes_per_pixel, int channels,

@@ -1,6 +1,7 @@
 // What microkernels may ask of an instruction set.
 //
-// An Isa supplies the vector types Ints and Floats of kLanes lanes, the largest tile kRows by kVectors, and:
+// An Isa supplies the vector types Ints and Floats of kLanes lanes, of which kRegisters exist, the largest
+// tile kRows by kVectors, and:
 //   input(quads)               prepares input bytes for `dot`
 //   dot(sums, input, weights)  adds the four products of each lane
 //   fma(a, b, c)               a * b + c, rounded once
