@@ -19,7 +19,7 @@ def output_errors(expected: Iterable[Feed], actual: Iterable[Feed]) -> dict[str,
     """
     noise: dict[str, Any] = Counter()
     signal: dict[str, Any] = Counter()
-    for wanted, got in zip(expected, actual, strict=True):
+    for got, wanted in zip(actual, expected, strict=False):
         for name, value in wanted.items():
             if isinstance(value, np.ndarray):
                 energies = _energies(value, got[name])

@@ -2,29 +2,76 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from quantkit.quantizer.channels import Channels
+from quantkit.quantizer.equalization import Setting, equalize
 from quantkit.quantizer.histogram import Histogram
 from quantkit.quantizer.job import Job
-from quantkit.quantizer.observation import observe
-from quantkit.quantizer.ranges import METHODS, encoding_for
-from quantkit.quantizer.weights import round_to_nearest, weight_scale
+from quantkit.quantizer.placement import place
+from quantkit.quantizer.ranges import METHODS, Method, least_squares, minmax
+from quantkit.quantizer.rounding import round_by_feedback, round_plainly
+from quantkit.quantizer.streams import Streams, find_streams, trailing_axes
+from quantkit.quantizer.trials import fit_best
+
+_MILD = Setting(strength=0.5, caution=1.5)
+_SETTINGS = (Setting(strength=0.8, caution=1.5), Setting(strength=0.8, caution=0.75), None)
+
+# A clipped value errs always the same way, and is often the very feature that the model looks for.
+_SEARCHES: dict[str, Method] = {
+    "searched": partial(least_squares, clip_weight=16),
+    "tightly searched": partial(least_squares, clip_weight=2),
+    "minmax": minmax,
+}
 
 
-def calibrate(job: Job) -> None:
-    method = job.options.method or "minmax"
+def equalize_channels(job: Job, settings: tuple[Setting | None, ...]) -> Job:
+    """Also gives each tensor the range from its lowest to its highest value."""
+    streams = find_streams(job.graph, job.plan)
+    linears = (layer.linear for layer in job.plan.layers if layer.linear)
+    trailing = {linear.input: trailing_axes(linear, job.graph) for linear in linears}
+    trailing |= {name: lanes.trailing for name, lanes in streams.lanes.items()}
+    job.channels = {name: Channels(trailing.get(name)) for name in job.plan.rounded}
+    candidates = [partial(_equalized, job, streams, s) for s in (settings if streams.read else [None])]
+    return fit_best(job, "channels", list(job.channels.items()), candidates)
+
+
+def _equalized(job: Job, streams: Streams, setting: Setting | None) -> Job:
+    if setting:
+        result = equalize(job.graph, streams, job.channels, setting)
+        plan = place(result.graph, job.target, job.excluded)
+        # A gain that the target cannot fuse may change what is rounded.
+        if result.rescaled and plan.rounded.keys() <= result.channels.keys():
+            job = replace(job, graph=result.graph, plan=plan, channels=result.channels)
+            job = replace(job.noting(equalization="equalized channels"), rescaled=result.rescaled)
+    spans = {name: minmax(job.channels[name]) for name in job.plan.observed}
+    return replace(job, encodings=job.encode(spans)).noting(ranges="minmax ranges")
+
+
+def choose_ranges(job: Job, default: dict[str, Method]) -> Job:
+    methods = {job.options.method: METHODS[job.options.method]} if job.options.method else default
+    if list(methods) == ["minmax"]:
+        return job
     histograms = {name: Histogram() for name in job.plan.observed}
-    observe(job.graph, list(histograms.items()), job.feeds("Measuring ranges"))
-    for name, values in histograms.items():
-        job.encodings[name] = encoding_for(METHODS[method](values), job.options.activations)
-    job.recipe.append(f"{method} ranges")
+
+    def ranged(label: str) -> Job:
+        spans = {name: methods[label](values) for name, values in histograms.items()}
+        return replace(job, encodings=job.encode(spans)).noting(ranges=f"{label} ranges")
+
+    return fit_best(job, "ranges", list(histograms.items()), [partial(ranged, label) for label in methods])
 
 
-def round_weights(job: Job) -> None:
-    for layer in job.plan.weighted:
-        assert layer.linear and layer.op
-        weights, bias = layer.linear.weights(job.graph), layer.linear.bias(job.graph)
-        x, limit = job.encodings[job.plan.rounded[layer.inputs[0]]], job.target.accumulator_limit(layer.op)
-        scale = weight_scale(weights, bias, x, job.options.per_channel, limit)
-        job.weights[layer.name] = round_to_nearest(weights, bias, scale)
-
-
-STEPS = {"fast": (calibrate, round_weights), "normal": (calibrate, round_weights)}
+STEPS: dict[str, tuple[Callable[[Job], Job], ...]] = {
+    "fast": (
+        partial(equalize_channels, settings=(_MILD,)),
+        partial(choose_ranges, default={"minmax": minmax}),
+        round_plainly,
+    ),
+    "normal": (
+        partial(equalize_channels, settings=_SETTINGS),
+        partial(choose_ranges, default=_SEARCHES),
+        round_by_feedback,
+    ),
+}

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.backends.encoding import INTEGER_RANGES, Encoding
+from quantkit.quantizer.channels import Channels
 from quantkit.quantizer.histogram import Extent, Histogram
 
 Range = tuple[float, float]
@@ -28,7 +29,7 @@ def encoding_for(span: Range, dtype: str) -> Encoding:
     return Encoding.of(dtype, scale, INTEGER_RANGES[dtype][0] + round(-low / scale))
 
 
-def minmax(values: Extent) -> Range:
+def minmax(values: Extent | Channels) -> Range:
     return values.low, values.high
 
 
@@ -75,8 +76,12 @@ def entropy(values: Histogram) -> Range:
     order = np.argsort(magnitudes)
     least = magnitudes[order][np.searchsorted(np.cumsum(counts[order]), 0.99 * counts.sum())]
     limits = np.geomspace(magnitudes.max(), least, 128)
-    spans = [(max(values.low, -float(limit)), min(values.high, float(limit))) for limit in limits]
-    return min(spans, key=lambda span: _divergence(cumulative(np.linspace(*span, 8 * STEPS + 1))))
+    spans: list[Range] = [
+        (max(values.low, -float(limit)), min(values.high, float(limit))) for limit in limits
+    ]
+    lows, highs = np.transpose(spans)
+    grids = np.linspace(lows, highs, 8 * STEPS + 1, axis=1)
+    return spans[np.argmin([_divergence(row) for row in np.asarray(cumulative(grids))])]
 
 
 def _divergence(cumulative: NDArray[Any]) -> float:

@@ -35,7 +35,7 @@ class Report:
     int8_share: float
     float_bytes: int
     int8_bytes: int
-    output_error: float
+    output_error: float | None
     samples: int
     recipe: str
     budget: str | None = None
@@ -48,7 +48,7 @@ class Report:
     def warnings(self) -> tuple[str, ...]:
         if not any(node.status == "int8" for node in self.nodes):
             return ("Nothing was quantized; see the reasons for the nodes left in float.",)
-        if self.output_error > LARGE_ERROR:
+        if self.output_error is not None and self.output_error > LARGE_ERROR:
             return (
                 f"The output error of {self.output_error:.0%} is large. Check the preprocessing, find the "
                 "cause with `quantkit compare`, or set an accuracy budget.",
@@ -63,11 +63,16 @@ class Report:
         sizes = (
             f"{file_size(self.float_bytes)} -> {file_size(self.int8_bytes)} ({self.size_ratio:.2f} of float)"
         )
+        error = (
+            "not measured; give some data to see it"
+            if self.output_error is None
+            else f"{self.output_error:.1%} of the float output, on calibration data"
+        )
         rows = [
             ("Size", sizes),
             ("In int8", f"{self.int8_share:.1%} of the multiply-adds"),
-            ("Calibration", f"{self.samples:,} samples; {self.recipe}"),
-            ("Output error", f"{self.output_error:.1%} of the float output, on calibration data"),
+            ("Calibration", f"{self.samples:,} samples; {self.recipe}" if self.samples else self.recipe),
+            ("Output error", error),
             *([("Budget", self.budget)] if self.budget else []),
             *((("" if index else "In float"), line) for index, line in enumerate(self._float_lines())),
             *(("Warning", warning) for warning in self.warnings),

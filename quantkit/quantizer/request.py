@@ -37,7 +37,7 @@ class Request:
         """`measured` are the fields of the report that only the mode knows."""
         folded = {node.name: node.absorbed for node in self.graph.nodes if node.absorbed}
         common = {"options": self.options.to_dict(), "float_nodes": plan.float_nodes, "folded": folded}
-        write_metadata(result, {**common, **metadata})
+        write_metadata(result, {**common, "excluded": plan.excluded, **metadata})
         report = Report(
             nodes=node_reports(self.original, self.graph, plan),
             float_bytes=self.float_bytes,

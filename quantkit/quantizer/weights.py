@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,3 +45,13 @@ def weight_scale(
 def round_to_nearest(weights: Floats, bias: Floats, scale: Floats) -> IntegerWeights:
     steps = np.clip(np.rint(weights / per_row(scale, weights)), -LIMIT, LIMIT)
     return IntegerWeights(steps.astype(np.int8), scale, bias)
+
+
+def without_drift(
+    rounded: IntegerWeights, weights: Floats, input_means: Floats, groups: int
+) -> IntegerWeights:
+    """Bias correction: take the mean error that rounding adds to each output out of the bias."""
+    errors = rounded.values * per_row(rounded.scale, weights) - weights
+    by_channel = errors.reshape(groups, len(weights) // groups, weights.shape[1], -1).sum(axis=-1)
+    drift = np.einsum("goc,gc->go", by_channel, input_means.reshape(groups, -1))
+    return replace(rounded, bias=rounded.bias - drift.ravel())
