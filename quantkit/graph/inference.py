@@ -7,7 +7,7 @@ import onnx.version_converter
 
 from quantkit.errors import ModelError
 from quantkit.graph.loading import from_proto
-from quantkit.graph.model import Graph
+from quantkit.graph.model import Graph, bodies
 from quantkit.graph.saving import assemble, split_by_size
 from quantkit.graph.tensors import TensorType
 
@@ -53,6 +53,23 @@ def upgrade_opset(graph: Graph, opset: int) -> None:
     del graph.shell.opset_import[:]
     graph.shell.opset_import.extend([standard, *others])
     graph.shell.ir_version = max(graph.shell.ir_version, onnx.helper.find_min_ir_version_for([standard]))
+
+
+def lower_opset(graph: Graph, least: int) -> None:
+    """Go down to the oldest opset in which every node is the same operator, but not below `least`.
+
+    Runtimes gain the operators of a new opset one by one, QuantizeLinear among them.
+    """
+    kinds = {node.kind for node in graph.nodes}
+    inner = [body for node in graph.nodes for body in bodies(node.attributes.values())]
+    while inner:
+        for proto in inner.pop().node:
+            kinds.add(f"{proto.domain}.{proto.op_type}" if proto.domain else proto.op_type)
+            inner += bodies(proto.attribute)
+    if all(onnx.defs.has(kind, graph.opset) for kind in kinds):
+        needed = max([least, *(onnx.defs.get_schema(kind, graph.opset).since_version for kind in kinds)])
+        for entry in graph.shell.opset_import:
+            entry.version = entry.version if entry.domain else needed
 
 
 def _skeleton(graph: Graph) -> onnx.ModelProto:

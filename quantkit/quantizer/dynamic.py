@@ -78,6 +78,6 @@ def _share_of_weights(graph: Graph, plan: Plan) -> float:
 
 def _check(original: Graph, result: Graph, data: Any) -> tuple[float, int]:
     batches = list(itertools.islice(counted_batches(data, original.signature), _CHECKED_BATCHES))
-    engines = (FloatEngine(graph, graph.outputs) for graph in (original, result))
+    engines = (FloatEngine(graph, graph.outputs, optimize=False) for graph in (original, result))
     expected, actual = ([dict(zip(e.outputs, e(b.feed), strict=True)) for b in batches] for e in engines)
     return max(output_errors(expected, actual).values(), default=0.0), sum(b.samples for b in batches)

@@ -11,11 +11,12 @@ import numpy as np
 
 from quantkit.graph.attributes import clip_of, integers, window_of
 from quantkit.graph.constants import fold_constants
-from quantkit.graph.inference import infer_types, upgrade_opset
+from quantkit.graph.inference import infer_types, lower_opset, upgrade_opset
 from quantkit.graph.model import Graph, Node
 from quantkit.graph.padding import spell_out_dilated_padding
 from quantkit.quantizer import idioms
 from quantkit.quantizer.affine import affine_of, fold_backwards, fold_forwards
+from quantkit.quantizer.attention import spell_out_attention
 from quantkit.quantizer.linear import Linear, channel_vector, pinned_tensors
 from quantkit.quantizer.widening import widen_float16
 
@@ -26,13 +27,16 @@ def fold(graph: Graph, excluded: Collection[str], *, depthwise_norms: bool = Fal
     """`depthwise_norms` suits only weights with a scale for each channel, which store a gain exactly."""
     upgrade_opset(graph, PER_CHANNEL_OPSET)
     fold_constants(graph)
+    lower_opset(graph, PER_CHANNEL_OPSET)
     widen_float16(graph)
+    spell_out_attention(graph, excluded)
     if idioms.fold_known_sizes(graph):
         fold_constants(graph)
     spell_out_dilated_padding(graph)
     rewrites = (
         idioms.unflatten_softmax,
         idioms.drop_nan_guards,
+        idioms.add_in_pairs,
         _drop_identities,
         _fold_pads,
         _normalize_gemms,

@@ -83,6 +83,21 @@ def drop_nan_guards(graph: Graph, excluded: Collection[str]) -> None:
             node.op_type, node.inputs = "Identity", softmax.outputs[:]
 
 
+def add_in_pairs(graph: Graph, excluded: Collection[str]) -> None:
+    """Caffe's models write their residuals as Sum."""
+    nodes = []
+    for node in graph.nodes:
+        if node.kind == "Sum" and node.name not in excluded:
+            total, *terms = node.inputs
+            for term in terms[:-1]:
+                name = graph.fresh_name(f"{node.name}.partial")
+                nodes.append(Node.make("Add", name, [total, term], [name]))
+                total = name
+            node.op_type, node.inputs = "Add" if terms else "Identity", [total, *terms[-1:]]
+        nodes.append(node)
+    graph.nodes = nodes
+
+
 def slice_single_indices(graph: Graph, excluded: Collection[str]) -> None:
     """x[i], as in splitting a joint projection into query, key and value, is a Slice and a Squeeze."""
     nodes = []
