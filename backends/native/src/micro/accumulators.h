@@ -48,33 +48,31 @@ struct Accumulators {
       store_bytes(task, offsets);
       return;
     }
-    Ints spilled[Rows][Vectors];
-    Index places[Rows];
-    each([&](int row, int v) QK_INLINED { spilled[row][v] = sums[row][v], places[row] = offsets[row]; });
-    Accumulators<Isa, 1, Vectors>::store_any(task, spilled, places, Rows);
+    // An odd last row is its own partner.
+    constexpr int kEven = (Rows + 1) / 2 * 2;
+    Ints spilled[kEven][Vectors];
+    Index places[kEven];
+    QK_UNROLL for (int row = 0; row < kEven; ++row) {
+      const int source = row < Rows ? row : Rows - 1;
+      places[row] = offsets[source];
+      QK_UNROLL for (int v = 0; v < Vectors; ++v) spilled[row][v] = sums[source][v];
+    }
+    for (int row = 0; row < kEven; row += 2) {
+      Accumulators<Isa, 2, Vectors>::store_any(task, spilled + row, places + row);
+    }
   }
 
-  // Every epilogue, a row at a time. Tiles of all heights share it, which keeps the code small.
-  [[gnu::noinline]] static void store_any(const PanelTask& task, const Ints (*rows)[Vectors],
-                                          const Index* offsets, int count) {
-    const auto [panel, destination, epilogue] = task;
-    for (int row = 0; row < count; ++row) {
-      const Index offset[] = {offsets[row]};
-      if (epilogue.output == Stored::kSums) {
-        store_words(rows[row], destination.output + offset[0] * sizeof(float), panel.channels);
-        continue;
-      }
-      Values values(rows + row, panel);
-      if (epilogue.residual == Stored::kBytes) values.add_bytes(task, offset);
-      if (epilogue.residual == Stored::kFloats) values.add_floats(task, offset);
-      if (epilogue.curve.terms > 0) values.gate(panel, task.epilogue.curve);
-      if (epilogue.clips) values.clip(epilogue);
-      if (epilogue.output == Stored::kFloats) {
-        store_words(values.at[0], destination.output + offset[0] * sizeof(float), panel.channels);
-      } else {
-        Isa::narrow(values.at[0], epilogue.zero_point, destination.output + offset[0], panel.channels);
-      }
-    }
+  // Every epilogue. Tiles of all heights share that of two rows, which keeps the code small and the units busy.
+  [[gnu::noinline]] static void store_any(const PanelTask& task, const Ints (*sums)[Vectors], const Index* offsets) {
+    const Epilogue& epilogue = task.epilogue;
+    if (epilogue.output == Stored::kSums) return store_words(sums, task, offsets);
+    Values values(sums, task.panel);
+    if (epilogue.residual == Stored::kBytes) values.add_bytes(task, offsets);
+    if (epilogue.residual == Stored::kFloats) values.add_floats(task, offsets);
+    if (epilogue.curve.terms > 0) values.gate(task.panel, epilogue.curve);
+    if (epilogue.clips) values.clip(epilogue);
+    if (epilogue.output == Stored::kFloats) return store_words(values.at, task, offsets);
+    values.round(task, offsets);
   }
 
  private:
@@ -87,7 +85,7 @@ struct Accumulators {
                QK_INLINED { at[row][v] = to_floats(sums[row][v]) * of_channels(panel.multipliers, v); });
     }
 
-    QK_INLINE void add_bytes(const PanelTask& task, const Index (&offsets)[Rows]) {
+    QK_INLINE void add_bytes(const PanelTask& task, const Index* offsets) {
       const Floats multiplier = splat(task.epilogue.residual_multiplier);
       each([&](int row, int v) QK_INLINED {
         const Ints stored = Isa::widen(task.destination.residual + offsets[row] + v * kLanes,
@@ -96,7 +94,7 @@ struct Accumulators {
       });
     }
 
-    QK_INLINE void add_floats(const PanelTask& task, const Index (&offsets)[Rows]) {
+    QK_INLINE void add_floats(const PanelTask& task, const Index* offsets) {
       const Floats multiplier = splat(task.epilogue.residual_multiplier);
       each([&](int row, int v) QK_INLINED {
         const Floats stored = load_first<Isa, Floats, sizeof(Floats)>(
@@ -107,18 +105,18 @@ struct Accumulators {
     }
 
     QK_INLINE void gate(const Panel& panel, const Curve& curve) {
-      Floats t[Rows][Vectors], polynomial[Rows][Vectors];
+      const auto limited = [&](Floats x) QK_INLINED { return Isa::clamp(x, splat(-curve.limit), splat(curve.limit)); };
+      Floats squares[Rows][Vectors], slopes[Rows][Vectors];
       each([&](int row, int v) QK_INLINED {
-        t[row][v] = Isa::clamp(at[row][v], splat(-curve.limit), splat(curve.limit));
-        polynomial[row][v] = splat(curve.coefficients[0]);
+        squares[row][v] = limited(at[row][v]) * limited(at[row][v]);
+        slopes[row][v] = splat(curve.coefficients[0]);
       });
       for (int term = 1; term < curve.terms; ++term) {
         each([&](int row, int v) QK_INLINED {
-          polynomial[row][v] =
-              Isa::fma(polynomial[row][v], t[row][v] * t[row][v], splat(curve.coefficients[term]));
+          slopes[row][v] = Isa::fma(slopes[row][v], squares[row][v], splat(curve.coefficients[term]));
         });
       }
-      each([&](int row, int v) QK_INLINED { open(at[row][v], t[row][v], polynomial[row][v], panel, v); });
+      each([&](int row, int v) QK_INLINED { open(at[row][v], limited(at[row][v]), slopes[row][v], panel, v); });
     }
 
     // A straight line leaves 0..1 at the curve's limit, so there is no need to stop it there.
@@ -130,6 +128,12 @@ struct Accumulators {
     QK_INLINE void clip(const Epilogue& epilogue) {
       const Floats low = splat(epilogue.low), high = splat(epilogue.high);
       each([&](int row, int v) QK_INLINED { at[row][v] = Isa::clamp(at[row][v], low, high); });
+    }
+
+    QK_INLINE void round(const PanelTask& task, const Index* offsets) const {
+      std::uint8_t* const output = task.destination.output;
+      const int zero_point = task.epilogue.zero_point, channels = task.panel.channels;
+      QK_UNROLL for (int row = 0; row < Rows; ++row) Isa::narrow(at[row], zero_point, output + offsets[row], channels);
     }
 
     QK_INLINE static void open(Floats& x, Floats t, Floats slope, const Panel& panel, int v) {
@@ -144,19 +148,16 @@ struct Accumulators {
     if (task.destination.residual) values.add_bytes(task, offsets);
     if (epilogue.curve.terms > 0) values.gate_linearly(task.panel, epilogue.curve);
     if (epilogue.clips) values.clip(epilogue);
-    std::uint8_t* const output = task.destination.output;
-    const int zero_point = epilogue.zero_point, channels = task.panel.channels;
-    QK_UNROLL for (int row = 0; row < Rows; ++row) {
-      Isa::narrow(values.at[row], zero_point, output + offsets[row], channels);
-    }
+    values.round(task, offsets);
   }
 
   template <class Vector>
-  QK_INLINE static void store_words(const Vector (&words)[Vectors], std::uint8_t* to, int channels) {
-    QK_UNROLL for (int v = 0; v < Vectors; ++v) {
-      store_first<Isa, sizeof(Vector)>(words[v], to + v * sizeof(Vector),
-                                       lanes_in(v, channels) * sizeof(float));
-    }
+  QK_INLINE static void store_words(const Vector (*words)[Vectors], const PanelTask& task, const Index* offsets) {
+    std::uint8_t* const output = task.destination.output;
+    const int channels = task.panel.channels;
+    each([&](int row, int v) QK_INLINED {
+      store_first<Isa, sizeof(Vector)>(words[row][v], output + (offsets[row] + v * kLanes) * sizeof(float), lanes_in(v, channels) * sizeof(float));
+    });
   }
 
   QK_INLINE static int lanes_in(int v, int channels) {

@@ -22,6 +22,14 @@ struct ConvTile : Accumulators<Isa, Rows, Vectors> {
     }
   }
 
+  // A float residual is too large to be in the nearest caches.
+  QK_INLINE static void prefetch_floats(const Destination& destination, Index first_pixel) {
+    const auto* floats = reinterpret_cast<const float*>(destination.residual);
+    ConvTile::each([&](int row, int v) QK_INLINED {
+      __builtin_prefetch(floats + (first_pixel + row) * destination.channels_per_pixel + v * Isa::kLanes);
+    });
+  }
+
   // `inputs` point at the first of the taps.
   QK_INLINE void multiply_taps(ConvTask& task, Index first_tap, Index end_tap) {
     const Panel& panel = task.panel;
@@ -73,6 +81,7 @@ void pointwise_tiles(ConvTask& task, Index first_pixel, Index tiles) {
     sums.inputs[0] = task.input + pixel * task.bytes_per_pixel;
     QK_UNROLL for (int row = 1; row < Rows; ++row) sums.inputs[row] =
         opaque<Isa>(sums.inputs[row - 1] + task.bytes_per_pixel);
+    if (task.epilogue.residual == Stored::kFloats) sums.prefetch_floats(task.destination, pixel);
     sums.multiply_taps(task, 0, 1);
     sums.store_run(task, pixel);
   }
@@ -82,20 +91,20 @@ void pointwise_tiles(ConvTask& task, Index first_pixel, Index tiles) {
 template <class Isa>
 void copy_loosely(const Runs& given) {
   const Runs r = given;
-  const auto each_run = [&](const auto& move) QK_INLINED {
+  const auto copy = [&](Index size, Index runs) QK_INLINED {
     for (Index row = 0; row < r.rows; ++row) {
       const std::uint8_t* from = r.from + row * r.from_row_step;
       std::uint8_t* to = r.to + row * r.to_row_step;
-      for (Index run = 0; run < r.runs; ++run) move(to + run * r.to_run_step, from + run * r.from_run_step);
+      _Pragma("GCC unroll 7") for (Index run = 0; run < runs; ++run) {
+        std::memcpy(to + run * r.to_run_step, from + run * r.from_run_step, size);
+      }
     }
   };
-  if (r.size <= kCopySlack / 2) {
-    each_run([](std::uint8_t* to, const std::uint8_t* from) { std::memcpy(to, from, kCopySlack / 2); });
-  } else if (r.size <= kCopySlack) {
-    each_run([](std::uint8_t* to, const std::uint8_t* from) { std::memcpy(to, from, kCopySlack); });
-  } else {
-    each_run([&](std::uint8_t* to, const std::uint8_t* from) { std::memcpy(to, from, r.size); });
-  }
+  // The constants unroll the first layers of most networks.
+  if (r.size <= kCopySlack / 2 && r.runs == 3) return copy(kCopySlack / 2, 3);
+  if (r.size <= kCopySlack && r.runs == 7) return copy(kCopySlack, 7);
+  if (r.size <= kCopySlack) return copy(kCopySlack, r.runs);
+  copy(r.size, r.runs);
 }
 
 }  // namespace quantkit
