@@ -17,11 +17,7 @@ def infer_types(graph: Graph) -> None:
     skeleton = _skeleton(graph)
     declared = {value.name: TensorType.from_proto(value.type) for value in skeleton.graph.output}
     del skeleton.graph.output[:]
-    # Only from opset 14 does onnx follow a computed shape through Reshape. All else but training is alike.
-    if not any(node.kind == "BatchNormalization" and len(node.outputs) > 1 for node in graph.nodes):
-        for entry in skeleton.opset_import:
-            if (entry.domain, entry.version) == ("", 13):
-                entry.version = 14
+    _follow_computed_reshapes(skeleton, graph)
     try:
         inferred = onnx.shape_inference.infer_shapes(skeleton, data_prop=True).graph
     except Exception as error:
@@ -31,6 +27,29 @@ def infer_types(graph: Graph) -> None:
     for name, kind in declared.items():
         if graph.type_of(name) == TensorType():
             graph.types[name] = kind
+
+
+def _follow_computed_reshapes(skeleton: onnx.ModelProto, graph: Graph) -> None:
+    """Before opset 14, onnx loses even the rank at a Reshape whose shape is computed."""
+    trains = any(node.kind == "BatchNormalization" and len(node.outputs) > 1 for node in graph.nodes)
+    if graph.opset == 13 and not trains:  # Nothing else changed in 14.
+        for entry in skeleton.opset_import:
+            entry.version += not entry.domain
+    elif 8 <= graph.opset < 14:
+        make, nodes = onnx.helper.make_node, []
+        for node, proto in zip(graph.nodes, skeleton.graph.node, strict=True):
+            if node.kind != "Reshape" or node.inputs[1] in graph.constants:
+                nodes.append(proto)
+                continue
+            # A scalar, expanded to sizes that inference cannot see, has the right type and rank.
+            scalar, sizes = (f"{node.outputs[0]}\0{part}" for part in ("scalar", "sizes"))
+            nodes += [
+                make("ReduceMax", node.inputs[:1], [scalar], keepdims=0),
+                make("Abs", node.inputs[1:], [sizes]),
+                make("Expand", [scalar, sizes], node.outputs),
+            ]
+        del skeleton.graph.node[:]
+        skeleton.graph.node.extend(nodes)
 
 
 def upgrade_opset(graph: Graph, opset: int) -> None:

@@ -69,7 +69,7 @@ def _dim(dim: onnx.TensorShapeProto.Dimension) -> Dim:
     # Exporters also write a free size as -1 or "?".
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
-    return dim.dim_param if dim.dim_param not in ("", "?") else None
+    return dim.dim_param if isinstance(dim.dim_param, str) and dim.dim_param not in ("", "?") else None
 
 
 @dataclass(frozen=True)
