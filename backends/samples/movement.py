@@ -39,6 +39,7 @@ def resize(sample: Sampler) -> Iterator[Case]:
         yield Case(f"{mode}, to another's size", like, (*image(), sample.tensor((2, 1, 13, 1))))
         yield Case(f"{mode}, 1-D", replace(op, rank=1, scales=(3,)), (sample.tensor((2, 9, 5)),))
         yield Case(f"{mode}, 3-D", replace(op, rank=3, scales=(2, 2, 2)), (sample.tensor((1, 3, 2, 3, 2)),))
+    yield Case("4-D", replace(op, rank=4, scales=(2, 1, 1, 2)), (sample.tensor((1, 2, 2, 2, 1, 3)),))
     for rounding in ROUNDINGS:
         op = ops.Resize(
             x=odd, out=odd, rank=2, mode="nearest", coordinates="asymmetric", rounding=rounding, scales=(2, 4)

@@ -21,6 +21,7 @@ _GEOMETRIES: dict[str, tuple[Shape, Window]] = {
     "dilated": ((1, 8, 9, 9), window((2, 3), 1, 1, 2)),
     "1-D": ((2, 12, 19), window((4,), 3, 1)),
     "3-D": ((1, 4, 4, 5, 6), window((2, 2, 2), 2)),
+    "4-D": ((1, 2, 2, 3, 2, 3), window((2, 2, 1, 2))),
     "global": ((2, 80, 7, 7), Window.covering(2)),
     "global, large": ((1, 3, 300, 290), Window.covering(2)),
     "global, one pixel": ((2, 6, 1, 1), Window.covering(2)),

@@ -133,6 +133,7 @@ def conv(sample: Sampler) -> Iterator[Case]:
         "1-D": ((2, 37), window((5,), 2, ((3, 1),))),
         "1-D dilated": ((1, 5), window((3,), dilation=2, auto_pad="same_upper")),
         "3-D": ((1, 3, 4, 5), window((2, 3, 3), pad=1)),
+        "4-D": ((1, 2, 3, 2, 3), window((2, 2, 1, 2))),
     }
     for label, ((batch, *size), geometry) in geometries.items():
         yield build(label, (batch, 32, *size), 64, geometry)
@@ -177,6 +178,7 @@ def conv_transpose(sample: Sampler) -> Iterator[Case]:
         "dilated": ((1, 4, 5), window((3, 3), (2, 3), 1, 2)),
         "1-D": ((2, 11), window((8,), 4, 2)),
         "3-D": ((1, 2, 3, 3), window((2, 2, 2), 2)),
+        "4-D": ((1, 2, 1, 2, 2), window((2, 1, 1, 2))),
     }
     for label, ((batch, *size), geometry) in geometries.items():
         yield build(label, (batch, 32, *size), 24, geometry)

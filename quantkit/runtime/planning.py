@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from quantkit.graph.constants import fold_constants
 from quantkit.graph.loading import ModelSource, load
 from quantkit.graph.model import Graph
+from quantkit.runtime.contrib import spell_out_contrib_ops
 from quantkit.runtime.dispatch import AUTO, FLOAT_ENGINE, Dispatcher
 from quantkit.runtime.fallback import Fallback
 from quantkit.runtime.lowering import FloatTask, KernelTask, Task, lower
@@ -59,6 +60,7 @@ def explain(model: ModelSource, backend: str = AUTO) -> Explanation:
 
 def make_plan(model: ModelSource, dispatcher: Dispatcher) -> Plan:
     graph = load(model)
+    spell_out_contrib_ops(graph)
     fold_constants(graph)
     tasks = lower(graph, dispatcher)
     backends = _backends(tasks, dispatcher.home)

@@ -126,7 +126,8 @@ def test_integer_results_are_the_real_ones_rounded(name):
     checked = 0
     for case in cases(name, "int8" if "int8" in dtypes else "float32"):
         op = case.op
-        if op.facts().get("accumulator_bound", 0) >= 1 << 31:
+        # ONNX Runtime has no pooling over four axes.
+        if op.facts().get("accumulator_bound", 0) >= 1 << 31 or op.facts().get("spatial_dims", 0) > 3:
             continue
         with np.errstate(all="ignore"):
             exact = np.clip(MEANINGS[name](op, *case.inputs), *getattr(op, "clip", (-math.inf, math.inf)))

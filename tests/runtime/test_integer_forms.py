@@ -104,3 +104,35 @@ def test_weights_that_are_not_constant_fall_back_visibly(op):
         session = qk.Session(model)
     feeds = {"x": normal(1, 2, 2, 2), "w": normal(2, 2, 2, 2)}
     np.testing.assert_array_equal(session.run(feeds)["y_out"], literal_run(model, feeds)["y_out"])
+
+
+def test_the_integer_operators_of_onnx_runtime():
+    b = Builder()
+
+    def contrib(op, *inputs, **attributes):
+        result = b.node(op, *inputs, **attributes)
+        b.nodes[-1].domain = "com.microsoft"
+        return result
+
+    fine, coarse = b.encoding(1 / 32), b.encoding(0.07, 100)
+    x = b.node("QuantizeLinear", b.input(["n", 4, 6, 8]), *fine)
+    gate = contrib("QLinearSigmoid", x, *fine, *fine)
+    y = contrib("QLinearAdd", contrib("QLinearMul", x, *fine, gate, *fine, *fine), *fine, x, *fine, *coarse)
+    y = contrib("QLinearConcat", *coarse, y, *coarse, x, *fine, axis=1)
+    y = b.node("Flatten", contrib("QLinearGlobalAveragePool", y, *coarse, *fine, channels_last=0))
+    weights = (
+        b.rng.integers(-60, 60, (3, 8)).astype(np.int8),
+        np.float32([0.01, 0.02, 0.03]),
+        np.zeros(3, np.int8),
+    )
+    model = b.model(
+        contrib("QGemm", y, *fine, *weights, np.int32([900, -70, 3]), transB=1, alpha=0.5, name="y")
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    session = qk.Session(model, backend="native", fallback="error")
+    assert (
+        " ".join(step.op for step in session.explain())
+        == "quantize lookup mul add concat avg_pool reshape fc"
+    )
+    x = normal(2, 4, 6, 8)
+    np.testing.assert_allclose(session.run(x)["y_out"], literal_run(model, x)["y_out"], rtol=1e-6)

@@ -297,6 +297,19 @@ def test_operator_forms_run_on_our_kernels(op):
     np.testing.assert_array_equal(y, literal_run(model, normal(*IMAGE))["y_out"], strict=True)
 
 
+@pytest.mark.parametrize(("out_scale", "fits"), [(1 / 32, True), (2**-20, False)])
+def test_a_bias_that_fills_int32_is_refused_unless_its_weights_are_dead(out_scale, fits):
+    b = Builder()
+    scales = np.float32([2**-26, 2**-9])
+    weights = b.node("DequantizeLinear", np.full((2, 4, 1, 1), 90, np.int8), scales, axis=0)
+    bias = b.node("DequantizeLinear", np.int32([2**31 - 999, 50]), scales / 32, axis=0)
+    model = b.model(b.round(b.node("Conv", b.round(b.input(IMAGE)), weights, bias), out_scale))
+    session = qk.Session(model, fallback="ignore")
+    assert any("could overflow" in (step.reason or "") for step in session.explain()) != fits
+    (actual,), (expected,) = session.run(normal(*IMAGE)).values(), literal_run(model, normal(*IMAGE)).values()
+    np.testing.assert_array_equal(actual, expected)
+
+
 @pytest.mark.parametrize("scale", [0.0, -1.0, np.nan, np.inf])
 def test_a_meaningless_scale_is_a_model_error(scale):
     b = Builder()

@@ -116,7 +116,7 @@ def test_a_gate_is_fused_into_the_conv_before_it(activation):
 @pytest.mark.parametrize(
     "almost",
     [
-        lambda b, x: b.node("Min", gelu(b, x), F(1e6)),
+        lambda b, x: b.node("Min", gelu(b, x), F(1e8)),
         lambda b, x: b.node("Mul", x, b.node("HardSigmoid", x)),
         lambda b, x: b.node("Mul", x, b.node("Sigmoid", b.node("Mul", x, F(1.702)))),
     ],
@@ -126,7 +126,7 @@ def test_what_only_resembles_a_gate_keeps_its_own_values(almost):
         b, x = Builder(), normal(2, 4, 5, 5) * F(size)
         model = b.model(almost(b, b.conv(b.round(b.input(x.shape), size / 32), 4, 6)))
         (actual,), (expected,) = qk.Session(model).run(x).values(), literal_run(model, x).values()
-        np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-4)
+        np.testing.assert_allclose(actual, expected, atol=1e-4 * size)
 
 
 def test_a_gain_along_another_axis_is_not_taken_for_the_channels():

@@ -25,7 +25,7 @@ def lower_qlinear(node: Node, graph: Graph) -> Fused:
     if x.axis is not None or out.axis is not None:
         raise Unlowerable("its input or output has more than one scale")
     stored = [graph.type_of(node.inputs[index]) for index in (0, 3)]
-    if [str(kind.dtype) for kind in stored] != [x.dtype, w.dtype]:
+    if any(t.dtype is not None and t.dtype != given.dtype for t, given in zip(stored, (x, w), strict=True)):
         raise invalid(node, "has a zero point of another type than its tensor")
     is_layer = node.inputs[3] in graph.constants and stored[1].rank == 2
     if (

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.backends.encoding import FLOAT, Clip, Encoding
+from quantkit.backends.encoding import FLOAT, INTEGER_RANGES, Clip, Encoding
 from quantkit.backends.operators import Conv, ConvTranspose, Fc, Weighted
 from quantkit.graph.attributes import invalid, transposed_window, window_of
 from quantkit.graph.model import Node
@@ -16,6 +16,8 @@ from quantkit.runtime.qdq import DEQUANTIZE, Unlowerable, read_encoding
 from quantkit.runtime.tracing import Fused, Trace
 
 PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+
+_SLIVER = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,22 @@ def weighted_op(
     with np.errstate(over="ignore"):
         if not np.isfinite(op.multipliers).all():
             raise Unlowerable("the ratio of its scales overflows float32")
-    return op
+    return op if op.accumulator_bound < 1 << 31 else _without_dead_weights(op)
+
+
+def _without_dead_weights(op: Weighted) -> Weighted:
+    """ONNX Runtime gives a dead channel a scale at which its bias fills int32, with no room for the sum.
+
+    Weights that can move an 8-bit result by only a sliver of a step are dropped from such a channel.
+    """
+    if op.out.dtype not in INTEGER_RANGES:
+        return op
+    zeros = op.w.broadcast(op.weights.ndim)[1]
+    reach = 255 * np.abs(op.weights - zeros).reshape(op.out_channels, -1).sum(axis=1)
+    dead = (reach + np.abs(op.bias.astype(np.int64)) >= 1 << 31) & (reach * op.multipliers < _SLIVER)
+    return replace(
+        op, weights=np.where(dead.reshape(zeros.shape), zeros, op.weights).astype(op.weights.dtype)
+    )
 
 
 def channels_first(
