@@ -41,6 +41,9 @@ class Encoding:
             and np.array_equal(self.zero_point, other.zero_point)
         )
 
+    def varies_only_in_scale_along(self, axis: int) -> bool:
+        return self.axis == axis and bool((self.zero_point == self.zero_point[0]).all())
+
     def broadcast(self, rank: int) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
         """Scale and zero point, shaped to broadcast against a tensor of this rank."""
         if self.axis is None:

@@ -118,6 +118,22 @@ def float_weights_behind_a_q(b, x):
     return b.node("Conv", x, b.round(b.constant(normal(3, 4, 1, 1)), dtype="int8"))
 
 
+def by_channel(b, x):
+    encoding = np.float32([1 / 64, 1 / 32, 1 / 128, 1 / 64]), np.full(4, np.iinfo(b.dtype).min, b.dtype)
+    return b.node("DequantizeLinear", b.node("QuantizeLinear", x, *encoding), *encoding)
+
+
+@pattern("conv conv")
+def a_scale_for_each_channel_of_a_depthwise_input(b, x):
+    return b.conv(by_channel(b, b.node("Relu", b.conv(x, 4, 4))), 4, 8, group=4)
+
+
+@pattern("conv quantize conv")
+def a_clip_that_ends_at_another_step_in_each_channel(b, x):
+    clipped = b.node("Clip", b.conv(x, 4, 4), np.float32(0), np.float32(1))
+    return b.conv(by_channel(b, clipped), 4, 4, group=4)
+
+
 @pattern("conv_transpose dequantize")
 def transposed_conv_with_a_bias_after_it(b, x):
     y = b.node(

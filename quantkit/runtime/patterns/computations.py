@@ -9,6 +9,7 @@ import numpy as np
 
 from quantkit.backends import operators as ops
 from quantkit.backends.encoding import FLOAT, INTEGER_RANGES, NO_CLIP, Clip, Encoding
+from quantkit.backends.gate import Gate
 from quantkit.backends.reference.kernels import evaluate
 from quantkit.backends.views import Reshape
 from quantkit.graph.attributes import clip_of, pooling_window
@@ -38,7 +39,7 @@ def computation(last: Node, trace: Trace) -> list[Fused] | None:
     if last.kind == QUANTIZE:
         out = read_encoding(last, trace.graph)
         if out.axis is not None:
-            return None
+            return _scaled_by_channel(last, trace, out) if out.varies_only_in_scale_along(1) else None
     steps = _clipped(last, trace, out)
     if steps is None and (node := trace.private_producer(last.inputs[0]) if last.kind == QUANTIZE else last):
         chain = stored_chain(node, trace)
@@ -77,6 +78,30 @@ def _clipped(last: Node, trace: Trace, out: Encoding) -> list[Fused] | None:
     if steps is None:
         return _rounded_glue(last, trace, out)
     return [_checked(replace(steps[0], nodes=(*steps[0].nodes, *clips))), *steps[1:]]
+
+
+def _scaled_by_channel(last: Node, trace: Trace, out: Encoding) -> list[Fused] | None:
+    """A conv that stores each channel at a scale of its own, by a change to that channel's multiplier."""
+    finest = Encoding.of(out.dtype, out.scale.min(), out.zero_point[0])
+    fused, *_ = _clipped(last, trace, finest) or [None]
+    if (
+        fused is None
+        or not isinstance(op := fused.op, ops.Conv)
+        or op.residual
+        or op.out_channels != out.scale.size
+    ):
+        return None
+    if Encoding.of(out.dtype, out.scale.max(), finest.zero_point).bounds(op.clip) != op.bounds:
+        return None
+    shrink = finest.scale / out.scale
+    if op.gate:
+        return [
+            replace(
+                fused,
+                op=replace(op, gate=Gate.of(op.gate.curve, op.gate.gain * shrink, op.gate.shift * shrink)),
+            )
+        ]
+    return [replace(fused, op=replace(op, w=replace(op.w, scale=op.w.scale * shrink)))]
 
 
 def _layer(last: Node, trace: Trace, ending: _Ending) -> list[Fused] | None:

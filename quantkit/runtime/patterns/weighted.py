@@ -64,12 +64,11 @@ def multiplies_activations(node: Node, trace: Trace) -> bool:
 
 def lower_layer(layer: Layer, trace: Trace, out: Encoding, clip: Clip, output: str) -> Fused:
     node = layer.product
-    if (x := trace.stored.get(node.inputs[0])) is None:
-        raise Unlowerable(trace.unstored.get(node.inputs[0], "its input has no single 8-bit encoding"))
     if node.get("transA") or not node.get("alpha", 1.0) > 0:
         raise Unlowerable("fc takes neither a transposed input nor an alpha of zero or less")
     weights, w = _weights(node, trace)
-    w = replace(w, scale=w.scale * np.float32(node.get("alpha", 1.0)))
+    x, factors = _input(node, weights.shape, trace)
+    w = replace(w, scale=w.scale * factors * np.float32(node.get("alpha", 1.0)))
     step = float(x.encoding.scale) * w.scale.astype(np.float64)
     bias = sum((_in_steps(name, step, trace) for name in layer.biases), np.zeros(len(weights)))
     if own_bias := node.input(2):
@@ -154,6 +153,22 @@ def channels_first(
         raise invalid(node, f"has {w.scale.size} scales for {len(weights)} channels")
     scales = np.broadcast_to(w.scale, len(weights))
     return np.ascontiguousarray(weights), Encoding.of(w.dtype, scales, w.zero_point, axis=0)
+
+
+def _input(node: Node, weights: tuple[int, ...], trace: Trace) -> tuple[Stored, NDArray[np.float32]]:
+    """The input with one scale, and what the weights' scales are multiplied by to make up for that.
+
+    NNCF gives each channel a scale of its own where every output channel reads only one of them.
+    """
+    if x := trace.stored.get(node.inputs[0]):
+        return x, np.ones((), np.float32)
+    reader = trace.maker(node.inputs[0], DEQUANTIZE)
+    if reader and node.kind == "Conv" and weights[1] == 1:
+        encoding = read_encoding(reader, trace.graph)
+        if encoding.varies_only_in_scale_along(1) and encoding.scale.size == node.get("group", 1):
+            x = Stored(reader.inputs[0], Encoding.of(encoding.dtype, 1.0, encoding.zero_point[0]), reader)
+            return x, np.resize(encoding.scale.repeat(weights[0] // encoding.scale.size), weights[0])
+    raise Unlowerable(trace.unstored.get(node.inputs[0], "its input has no single 8-bit encoding"))
 
 
 def _weights(node: Node, trace: Trace) -> tuple[NDArray[Any], Encoding]:
