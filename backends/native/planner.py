@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +28,10 @@ _ANY_LAYOUT = (
     ops.Add, ops.Mul, ops.Lookup, ops.Requantize, ops.Converting, ops.Gated, ops.Arithmetic,
     ops.Concat, ops.Pad, ops.Slice,
 )  # fmt: skip
+
+_BYTES_PER_STEP = 1500
+_BYTES_PER_PIXEL = 12
+"""A conv with a window lists its tiles."""
 
 
 class Input(NamedTuple):
@@ -53,6 +59,8 @@ class Plan:
     call_of_step: list[int]
     largest_call: int
     """The one to name when memory runs out."""
+    footprint: int
+    """Roughly the bytes that the plan itself takes."""
 
 
 class Planner:
@@ -66,6 +74,15 @@ class Planner:
         """The inputs that `quantize` checks for NaN and infinity."""
         self._threads = threads
         self._feeds_window = _feeds_window(segment)
+        self._dtypes = lru_cache(1)(partial(_dtypes, self.segment))
+        self._item_sizes = {call.output: np.dtype(call.op.out_dtype).itemsize for call in segment.calls}
+        self._tiled = [
+            call.output
+            for call in segment.calls
+            if isinstance(call.op, ops.Windowed)
+            and call.op.grouping != "depthwise"
+            and max(*call.op.window.kernel, *call.op.window.strides) > 1
+        ]
         self._copier = cache(
             lambda size, flip: _core.prepare(
                 "copy", copy_isa, {"words": size == 4, "flip": 0x80 * flip}, _core.WeightStore(0)
@@ -75,7 +92,7 @@ class Planner:
     def plan(self, inputs: Sequence[Input]) -> Plan:
         segment = self.segment
         whole_shapes = segment.shapes([x.shape for x in inputs])
-        dtypes = _dtypes(segment, inputs)
+        dtypes = self._dtypes(*(x.dtype for x in inputs))
         size = slice_size(segment, whole_shapes, self._threads)
         shapes = {name: (size, *shape[1:]) if size else shape for name, shape in whole_shapes.items()}
 
@@ -87,12 +104,13 @@ class Planner:
                 order = self._layout(name, tensor.shape) or tensor.order
                 tensor = builder.copy(tensor, Tensor.dense(tensor.shape, 1, order), flip=True)
             tensors[name] = tensor
-        for builder.call, (call, lowered) in enumerate(zip(segment.calls, self._lowered, strict=True)):
-            shape, item_size = shapes[call.output], np.dtype(dtypes[call.output]).itemsize
-            operands = [tensors[name] for name in call.inputs]
-            with blame(call, "native"):
-                site = Site(builder, operands, shape, item_size, self._layout(call.output, shape))
-                tensors[call.output] = lowered(site)
+        with self._blaming(builder):
+            for builder.call, (call, lowered) in enumerate(zip(segment.calls, self._lowered, strict=True)):
+                name, operands = call.output, [tensors[name] for name in call.inputs]
+                shape = shapes[name]
+                tensors[name] = lowered(
+                    Site(builder, operands, shape, self._item_sizes[name], self._layout(name, shape))
+                )
 
         outputs, sample_strides = [], [x.strides[0] if size else 0 for x in inputs]
         for slot, name in enumerate(segment.outputs, len(inputs)):
@@ -109,12 +127,23 @@ class Planner:
         compiled = _core.Plan(
             samples, size or 1, sample_strides + [0] * len(builder.constants), self._threads
         )
-        self._add_steps(compiled, builder)
+        with self._blaming(builder):
+            self._add_steps(compiled, builder)
         steps = builder.steps
         largest = max(steps, key=lambda step: step.operands[0].storage.size).call if steps else 0
-        return Plan(
-            compiled, compiled.arena_size, outputs, builder.constants, [s.call for s in steps], largest
-        )
+        pixels = sum(math.prod(shapes[name]) // shapes[name][1] for name in self._tiled)
+        footprint = _BYTES_PER_STEP * (1 + len(steps)) + _BYTES_PER_PIXEL * pixels
+        calls = [step.call for step in steps]
+        return Plan(compiled, compiled.arena_size, outputs, builder.constants, calls, largest, footprint)
+
+    @contextmanager
+    def _blaming(self, builder: Builder) -> Iterator[None]:
+        """Like `blame` round each call, at no cost until one fails."""
+        try:
+            yield
+        except Exception:
+            with blame(self.segment.calls[builder.call], "native"):
+                raise
 
     def _layout(self, name: str, shape: ops.Shape) -> Order | None:
         return channels_last(len(shape)) if name in self._feeds_window else None
@@ -128,10 +157,12 @@ class Planner:
                 else (1 + x.storage.slot, x.offset, x.item_size, x.shape, x.strides)
                 for x in step.operands
             ]
+            builder.call = step.call
             call = self.segment.calls[step.call]
-            checks = isinstance(call.op, ops.Quantize) and call.inputs[0] in self.finite
-            with blame(call, "native"):
-                compiled.add(step.kernel, views, step.attributes | ({"check_finite": True} if checks else {}))
+            checks = call.inputs[0] in self.finite and isinstance(call.op, ops.Quantize)
+            compiled.add(
+                step.kernel, views, step.attributes | {"check_finite": True} if checks else step.attributes
+            )
 
 
 def _lower(call: Call, store: _core.WeightStore) -> Lowered:
@@ -168,9 +199,9 @@ def _read_by(call: Call) -> tuple[str, ...]:
     return call.inputs[: len(call.op.in_dtypes)]
 
 
-def _dtypes(segment: Segment, inputs: Sequence[Input]) -> dict[str, str]:
+def _dtypes(segment: Segment, *inputs: np.dtype[Any]) -> dict[str, str]:
     """The type of every tensor, or a `DataError` if a kernel would misread one."""
-    dtypes = {name: str(x.dtype) for name, x in zip(segment.inputs, inputs, strict=True)}
+    dtypes = {name: str(dtype) for name, dtype in zip(segment.inputs, inputs, strict=True)}
     for call in segment.calls:
         for name, expected in zip(call.inputs, call.op.in_dtypes, strict=False):
             if dtypes[name] != expected:

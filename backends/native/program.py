@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from functools import lru_cache
 
 import numpy as np
 
 from quantkit.backends.interface import Allocator, Array, Call, Segment, blame
-from quantkit.backends.memory import CACHED_SHAPES
 from quantkit.backends.native import _core
+from quantkit.backends.native.plan_cache import PlanCache
 from quantkit.backends.native.planner import Input, Plan, Planner
 from quantkit.backends.operators import Gather, Quantize
 from quantkit.errors import DataError
@@ -19,7 +18,7 @@ class NativeProgram:
     def __init__(self, segment: Segment, threads: int, copy_isa: str) -> None:
         self._planner = planner = Planner(segment, threads, copy_isa)
         self._calls = planner.segment.calls
-        self._plan_for = lru_cache(CACHED_SHAPES)(lambda *inputs: planner.plan([Input(*x) for x in inputs]))
+        self._plans = PlanCache()
         # One for each concurrent run. A list needs no lock, so a fork finds none held.
         self._arenas: list[_core.Memory] = []
 
@@ -30,7 +29,7 @@ class NativeProgram:
         """From now on, raises `DataError` for NaN or infinity in these inputs. Returns those it can check."""
         quantized = {call.inputs[0] for call in self._calls if isinstance(call.op, Quantize)}
         self._planner.finite = quantized.intersection(names, self._planner.segment.inputs)
-        self._plan_for.cache_clear()
+        self._plans.clear()
         return set(self._planner.finite)
 
     def profile(self, inputs: Sequence[Array]) -> list[float]:
@@ -45,7 +44,8 @@ class NativeProgram:
         self, inputs: Sequence[Array], empty: Allocator, timed: bool
     ) -> tuple[Plan, list[Array], list[float]]:
         arrays = [x if x.flags.aligned else x.copy() for x in inputs]
-        plan = self._plan_for(*[(x.shape, x.strides, x.dtype) for x in arrays])
+        key = tuple([(x.shape, x.strides, x.dtype) for x in arrays])
+        plan = self._plans.get(key) or self._plans.keep(key, self._planner.plan([Input(*x) for x in key]))
         try:
             outputs = [empty(shape, dtype) for shape, dtype, _ in plan.outputs]
             arena = self._take_arena(plan.arena_size)

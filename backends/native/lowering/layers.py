@@ -29,9 +29,12 @@ from quantkit.backends.window import Axis
 
 def _rows(builder: Builder, x: Tensor) -> Tensor:
     """A (..., C) tensor as a dense (N, 1, 1, C) one."""
-    dense = builder.dense(x, row_major(len(x.shape)))
-    return builder.reshaped(dense, (math.prod(x.shape[:-1]), 1, 1, x.shape[-1]))
+    x, channels = builder.dense(x, row_major(len(x.shape))), x.shape[-1]
+    strides = (channels * x.item_size, 0, 0, x.item_size)
+    return Tensor(x.storage, x.item_size, (math.prod(x.shape[:-1]), 1, 1, channels), strides, x.offset)
 
+
+_UNPADDED: Attributes = {"before_y": 0, "before_x": 0}
 
 _STORED = {"uint8": 1, "int8": 1, "float32": 2, "int32": 3}
 """The compiled code's `Stored`."""
@@ -96,16 +99,14 @@ def _emit_layer(
     kernel: _core.Kernel,
     out: Tensor,
     view: Callable[[Builder, Tensor], Tensor],
-    axes: Sequence[Axis],
+    placement: Attributes,
 ) -> Tensor:
     x, *residual = site.inputs
     operands = [
         view(site.builder, tensor) for tensor in (out, x, *(r.broadcast(site.shape) for r in residual))
     ]
     # A sum that overwrites its residual halves what a residual block keeps in cache.
-    site.builder.emit(
-        kernel, *operands, attributes=geometry(axes), reusable=operands[2] if residual else None
-    )
+    site.builder.emit(kernel, *operands, attributes=placement, reusable=operands[2] if residual else None)
     return out
 
 
@@ -117,7 +118,7 @@ def conv(op: ops.Conv, prepare: Prepare, name: str = "conv") -> Lowered:
 
     def emit(site: Site) -> Tensor:
         out = site.output(channels_last(len(site.shape)))
-        return _emit_layer(site, kernel, out, pixels, window.place(site.inputs[0].shape))
+        return _emit_layer(site, kernel, out, pixels, geometry(window.place(site.inputs[0].shape)))
 
     return emit
 
@@ -128,4 +129,4 @@ def depthwise(op: ops.Conv, prepare: Prepare) -> Lowered:
 
 def fc(op: ops.Fc, prepare: Prepare) -> Lowered:
     kernel = prepare("conv", layer_attributes(op, 1, ()))
-    return lambda site: _emit_layer(site, kernel, site.output(row_major(len(site.shape))), _rows, ())
+    return lambda site: _emit_layer(site, kernel, site.output(row_major(len(site.shape))), _rows, _UNPADDED)

@@ -20,7 +20,7 @@ Prepare = Callable[[str, Attributes], _core.Kernel]
 """Makes the named compiled kernel, for the instruction set of the call's row."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Site:
     """One call in one plan. `layout` is what the consumers of its output would like, if they care."""
 
