@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from quantkit.errors import DataError, KernelError, QuantkitError
 
 Array = Any
 """A NumPy array, or a device array with the same `shape`, `dtype`, `strides`, `transpose` and `reshape`."""
+
+_MAX_ELEMENTS = 1 << 50
 
 Allocator = Callable[[Shape, str], NDArray[Any]]
 
@@ -45,6 +48,8 @@ class Segment:
         for call in self.calls:
             try:
                 shapes[call.output] = call.op.output_shape(*(shapes[name] for name in call.inputs))
+                if math.prod(shapes[call.output]) > _MAX_ELEMENTS:
+                    raise DataError(f"no memory can hold a result of shape {shapes[call.output]}")
             except DataError as error:
                 raise DataError(f"At {describe(call)}: {error.message}.", node=call.node or None) from None
         return shapes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -29,6 +30,14 @@ class Axis(NamedTuple):
         """How far past the input the last window ends. Under `ceil_mode` this can exceed `after`."""
         end = (self.out - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
         return max(0, end - self.before - self.size)
+
+    @property
+    def always_sees_input(self) -> bool:
+        """Whether every window has a tap that is not padding."""
+        starts = range(-self.before, self.out * self.stride - self.before, self.stride)
+        early = takewhile(lambda start: start < 0, starts)
+        span = (self.kernel - 1) * self.dilation
+        return starts[-1] < self.size and all(s + span >= 0 and s % self.dilation < self.size for s in early)
 
     def taps(self, *, count_pads: bool) -> NDArray[np.int64]:
         """For each output, how many taps fall on the input, or on the input and its stated padding."""

@@ -16,7 +16,7 @@ from quantkit.errors import DataError
 
 def _pooled_shape(window: Window, x: Shape) -> Shape:
     axes = window.place(x)
-    if not all(axis.taps(count_pads=False).all() for axis in axes):
+    if not all(axis.always_sees_input for axis in axes):
         raise DataError(f"on shape {x}, a pooling window covers only padding; use less padding")
     return (*x[:2], *(axis.out for axis in axes))
 

@@ -55,9 +55,9 @@ class Resize(Rescaling):
         if len(x) != self.rank + 2:
             raise DataError(f"expected a batch, channels and {self.rank} spatial axes, but got shape {x}")
         if self.scales is not None:
-            sizes = tuple(
-                int(size) for size in np.array(x[2:], np.float32) * np.array(self.scales, np.float32)
-            )
+            # The product is rounded to float32, as in other runtimes.
+            products = (min(size * scale, 1e30) for size, scale in zip(x[2:], self.scales, strict=True))
+            sizes = tuple(int(np.float32(product)) for product in products)
         else:
             assert self.sizes is not None
             sizes = tuple(self.sizes(shapes))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Unsqueeze": lambda node, x, axes=None: np.expand_dims(x, _axes(node, axes)),
 }
 
+_MOVING = {"Gather", "Identity", "Reshape", "Shape", "Slice", "Squeeze", "Unsqueeze"}
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -70,6 +73,42 @@ class Sizes:
 
     def __call__(self, shapes: Sequence[Shape]) -> list[list[Any]]:
         """The values of each name, flat; none for an omitted one."""
+        if not self._only_moves_sizes:
+            return self._evaluate(shapes)
+        sizes = [size for shape in shapes for size in shape]
+        routes = self._routes(tuple(map(len, shapes)))
+        return [[value if at is None else sizes[at] for at, value in route] for route in routes]
+
+    @cached_property
+    def _only_moves_sizes(self) -> bool:
+        def moves(node: Node) -> bool:
+            if node.kind == "Cast":
+                return numpy_dtype(node.get("to")) in (np.int32, np.int64)
+            return node.kind == "Concat" or (
+                node.kind in _MOVING and set(node.reads[1:]) <= self.constants.keys()
+            )
+
+        return all(map(moves, self.nodes))
+
+    @cached_property
+    def _routes(self) -> Callable[[tuple[int, ...]], list[list[tuple[int | None, Any]]]]:
+        """For shapes of given ranks, which of their sizes each value is, or else its constant.
+
+        Two trials show that, and planning a new shape is then mere indexing.
+        """
+
+        def trial(ranks: tuple[int, ...], sign: int) -> list[list[Any]]:
+            numbers = count(sign, sign)
+            return self._evaluate([tuple(islice(numbers, rank)) for rank in ranks])
+
+        return cache(
+            lambda ranks: [
+                [(None if a == b else a - 1, a) for a, b in zip(*pair, strict=True)]
+                for pair in zip(trial(ranks, 1), trial(ranks, -1), strict=True)
+            ]
+        )
+
+    def _evaluate(self, shapes: Sequence[Shape]) -> list[list[Any]]:
         values, measured = dict(self.constants), dict(zip(self.sources, shapes, strict=True))
         try:
             for node in self.nodes:

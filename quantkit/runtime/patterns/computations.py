@@ -83,7 +83,7 @@ def _clipped(last: Node, trace: Trace, out: Encoding) -> list[Fused] | None:
 def _scaled_by_channel(last: Node, trace: Trace, out: Encoding) -> list[Fused] | None:
     """A conv that stores each channel at a scale of its own, by a change to that channel's multiplier."""
     finest = Encoding.of(out.dtype, out.scale.min(), out.zero_point[0])
-    fused, *_ = _clipped(last, trace, finest) or [None]
+    fused = next(iter(_clipped(last, trace, finest) or ()), None)
     if (
         fused is None
         or not isinstance(op := fused.op, ops.Conv)

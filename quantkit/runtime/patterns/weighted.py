@@ -13,7 +13,7 @@ from quantkit.backends.operators import Conv, ConvTranspose, Fc, Weighted
 from quantkit.graph.attributes import invalid, transposed_window, window_of
 from quantkit.graph.model import Node
 from quantkit.runtime.qdq import DEQUANTIZE, Unlowerable, read_encoding
-from quantkit.runtime.tracing import Fused, Trace
+from quantkit.runtime.tracing import Fused, Stored, Trace
 
 PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 
