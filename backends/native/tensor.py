@@ -78,6 +78,13 @@ class Tensor(NamedTuple):
         offset = self.offset + start * self.strides[axis]
         return self._replace(shape=tuple(shape), strides=tuple(strides), offset=offset)
 
+    def split(self, axis: int, inner: int) -> Tensor:
+        """One axis as two, of which the second has the given size."""
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis : axis + 1] = shape[axis] // inner, inner
+        strides.insert(axis, strides[axis] * inner)
+        return self._replace(shape=tuple(shape), strides=tuple(strides))
+
     def is_contiguous_along(self, axis: int) -> bool:
         return self.shape[axis] == 1 or self.strides[axis] == self.item_size
 

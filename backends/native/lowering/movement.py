@@ -61,9 +61,7 @@ def slice_(op: ops.Slice, prepare: Prepare) -> Lowered:
 
 def pad(op: ops.Pad, prepare: Prepare) -> Lowered:
     """Copies the input into the middle, and then grows that one axis at a time."""
-    fill = None
-    if op.mode == "constant" and op.value is not None:
-        fill = prepare("fill", {"value": op.value + (128 if op.element == "int8" else 0)})
+    fill = None if op.value is None else np.array(op.value + (128 if op.element == "int8" else 0), np.uint8)
 
     def emit(site: Site) -> Tensor:
         x, builder = site.inputs[0], site.builder
@@ -77,10 +75,9 @@ def pad(op: ops.Pad, prepare: Prepare) -> Lowered:
                 if not count:
                     continue
                 margin = whole.sliced(axis, start, count)
-                if fill:
-                    builder.emit(fill, margin)
-                elif op.mode == "constant":
-                    builder.copy(builder.reshaped(site.inputs[1], ()).broadcast(margin.shape), margin)
+                if op.mode == "constant":
+                    value = builder.reshaped(site.inputs[1], ()) if fill is None else builder.constant(fill)
+                    builder.copy(value.broadcast(margin.shape), margin)
                 else:
                     sources = np.pad(np.arange(size), (before, after), op.mode)  # type: ignore[call-overload]
                     for at, first, length, step in _even_runs(sources[start : start + count].tolist()):

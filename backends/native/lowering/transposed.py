@@ -76,8 +76,21 @@ def _conv_of(op: ops.ConvTranspose, axes: Sequence[_Axis], phases: Sequence[Phas
 def _pairs(
     axes: Sequence[_Axis], phases: Sequence[Phase], stacked: Tensor, whole: Tensor
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each phase, the same values in the conv's result and in the op's."""
-    channels = whole.shape[1]
+    """The same values in the conv's result and in the op's: for each phase, or all at once if none is cropped."""
+    _, channels, *sizes = whole.shape
+    strides = [axis.stride for axis in axes]
+    if len(phases) == math.prod(strides) and all(
+        axis.crop == 0 and size == axis.stride * steps
+        for axis, size, steps in zip(axes, sizes, stacked.shape[2:], strict=True)
+    ):
+        for at, stride in reversed(list(enumerate(strides, 2))):
+            whole = whole.split(at, stride)
+        # From (batch, channel, y, phase y, x, phase x) to (batch, phase y, phase x, channel, y, x).
+        spread = whole.transposed((0, *range(3, len(whole.shape), 2), 1, *range(2, len(whole.shape), 2)))
+        for size in (channels, *reversed(strides[1:])):
+            stacked = stacked.split(1, size)
+        yield stacked, spread
+        return
     for index, phase in enumerate(phases):
         part, spread = stacked.sliced(1, index * channels, channels), whole
         for at, (axis, p) in enumerate(zip(axes, phase, strict=True), 2):

@@ -1,117 +1,143 @@
-// Elementwise ops, as plain loops that the compiler vectorises for each instruction set.
+// Elementwise ops: each is a function of vectors of real values, and one loop loads and stores for all.
 #pragma once
 
 #include <type_traits>
-#include <utility>
 
-#include "micro/microkernels.h"
-#include "micro/vectors.h"
+#include "micro/lanes.h"
 
 namespace quantkit {
 
 template <class Isa>
-struct Elementwise {
-  // NaN becomes the lowest value.
-  static float clamped(float value, float low, float high) {
-    value = value > low ? value : low;
-    return value < high ? value : high;
+struct Elementwise : Lanes<Isa> {
+  using L = Lanes<Isa>;
+  using L::clipped, L::kLanes, L::splat;
+  using typename L::Floats, typename L::Ints, typename L::Words;
+
+  QK_INLINE static Floats requantize(const Scalars& s, Floats x) { return clipped(rescaled(s, x), s.out); }
+
+  QK_INLINE static Floats add(const Scalars& s, Floats x, Floats y) {
+    return clipped(Isa::fma(y - s.y_zero_point, splat(s.y_multiplier), rescaled(s, x)), s.out);
   }
 
-  // Clips, and for a byte also rounds half to even and adds the zero point.
-  template <class Out>
-  static Out stored(float value, const Storing& out) {
-    value = clamped(value, out.low, out.high);
-    if constexpr (std::is_same_v<Out, float>) return value;
-    constexpr float kRounder = 0x1.8p23f;  // Floats this large are whole, and their low bits count units.
-    return static_cast<Out>(__builtin_bit_cast(std::uint32_t, value + kRounder + out.zero_point));
-  }
-
-  static float rescaled(float x, const Scalars& s) { return (x - s.x_zero_point) * s.x_multiplier; }
-
-  template <class Out>
-  static Out add(const Scalars& s, Byte x, Byte y) {
-    return stored<Out>(__builtin_fmaf(y - s.y_zero_point, s.y_multiplier, rescaled(x, s)), s.out);
-  }
-
-  template <class Out>
-  static Out mul(const Scalars& s, Byte x, Byte y) {
-    return stored<Out>((x - s.x_zero_point) * (y - s.y_zero_point) * s.x_multiplier, s.out);
+  QK_INLINE static Floats mul(const Scalars& s, Floats x, Floats y) {
+    return clipped((x - s.x_zero_point) * (y - s.y_zero_point) * s.x_multiplier, s.out);
   }
 
   // The second half of a linear resize: `y_multiplier` of the way from one row to the next.
-  template <class Out>
-  static Out blend(const Scalars& s, float low, float high) {
-    return stored<Out>(__builtin_fmaf(high - low, s.y_multiplier, low) * s.x_multiplier, s.out);
+  QK_INLINE static Floats blend(const Scalars& s, Floats low, Floats high) {
+    return clipped(Isa::fma(high - low, splat(s.y_multiplier), low) * s.x_multiplier, s.out);
   }
 
-  static Byte requantize(const Scalars& s, Byte x) { return stored<Byte>(rescaled(x, s), s.out); }
-
-  static Byte quantize(const Scalars&, float x, float scale, float zero_point) {
-    return stored<Byte>(x / scale, {zero_point, -zero_point, 255 - zero_point});
+  // Rounds by itself, because the zero point comes after that and may differ from lane to lane.
+  QK_INLINE static Floats quantize(const Scalars&, Floats x, Floats scale, Floats zero_point) {
+    return Isa::clamp(x / scale + kRounder - (kRounder - zero_point), splat(0), splat(255));
   }
 
-  static float dequantize(const Scalars&, Byte x, float scale, float zero_point) {
+  QK_INLINE static Floats dequantize(const Scalars&, Floats x, Floats scale, Floats zero_point) {
     return (x - zero_point) * scale;
   }
 
   // `bits` holds the answer for each outcome: less, equal, greater, and unordered.
-  static Byte compare(const Scalars& s, Byte x, float scale, float zero_point, float y) {
-    const float real = dequantize(s, x, scale, zero_point);
-    return (s.bits & (real < y ? 1 : real == y ? 2 : real > y ? 4 : 8)) != 0;
+  QK_INLINE static Floats compare(const Scalars& s, Floats x, Floats scale, Floats zero_point, Floats y) {
+    const Floats real = dequantize(s, x, scale, zero_point);
+    const auto answer = [&](int outcome) QK_INLINED { return splat(s.bits >> outcome & 1); };
+    return real < y ? answer(0) : real == y ? answer(1) : real > y ? answer(2) : answer(3);
+  }
+
+  QK_INLINE static Floats gate(const Scalars& s, Floats x, Floats gain, Floats shift) {
+    const float* curve = static_cast<const float*>(s.table);
+    const Floats t = Isa::clamp(x, splat(-curve[0]), splat(curve[0]));
+    Floats slope = splat(curve[1]);
+    QK_UNROLL for (int term = 2; term <= kGateTerms; ++term) slope =
+        Isa::fma(slope, t * t, splat(curve[term]));
+    return Isa::fma(x * Isa::clamp(Isa::fma(t, slope, splat(0.5)), splat(0), splat(1)), gain, shift);
+  }
+
+  QK_INLINE static Floats clipped_gate(const Scalars& s, Floats x, Floats gain, Floats shift) {
+    return clipped(gate(s, x, gain, shift), s.out);
+  }
+
+  QK_INLINE static Floats sum(const Scalars&, Floats x, Floats y) { return x + y; }
+  QK_INLINE static Floats difference(const Scalars&, Floats x, Floats y) { return x - y; }
+  QK_INLINE static Floats product(const Scalars&, Floats x, Floats y) { return x * y; }
+  QK_INLINE static Floats quotient(const Scalars&, Floats x, Floats y) { return x / y; }
+  QK_INLINE static Floats minimum(const Scalars&, Floats x, Floats y) { return x == x ? L::min(x, y) : x; }
+  QK_INLINE static Floats maximum(const Scalars&, Floats x, Floats y) { return x == x ? L::max(x, y) : x; }
+  QK_INLINE static Floats absolute(const Scalars&, Floats x) { return Floats(Words(x) << 1 >> 1); }
+
+  QK_INLINE static Floats rint(const Scalars& s, Floats x) {
+    const Floats size = absolute(s, x), whole = size < 0x1p23f ? size + 0x1p23f - 0x1p23f : size;
+    return Floats(Words(whole) | (Words(x) ^ Words(size)));
+  }
+
+  QK_INLINE static Floats sqrt(const Scalars&, Floats x) {
+    for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+    return x;
+  }
+
+  // The MapRow that applies one of the functions above to inputs of the given types.
+  template <auto Function, class Out, class... In>
+  static void row(const Scalars& scalars, const Source* inputs, void* output, Index count) {
+    [&]<std::size_t... Position>(std::index_sequence<Position...>) QK_INLINED {
+      Out* out = static_cast<Out*>(output);
+      // The usual case for scales and the like, in which the loop need not look.
+      if (((inputs[Position].repeats == kIsConstant<In, Position>) && ...)) {
+        loop<Function>(scalars, out, count,
+                       Reader<In>{{inputs[Position].data, kIsConstant<In, Position>}}...);
+      } else if constexpr ((std::is_same_v<In, float> || ...)) {
+        loop<Function>(scalars, out, count, Reader<In>{inputs[Position]}...);
+      }
+    }(std::index_sequence_for<In...>{});
   }
 
   // Flipping the top bit turns an int8 into that value plus 128, and back.
-  static Byte flip(const Scalars& s, Byte x) { return x ^ static_cast<Byte>(s.bits); }
-
-  static Byte fill(const Scalars& s) { return static_cast<Byte>(s.bits); }
-
-  static float lookup(const Scalars& s, Byte x) { return static_cast<const float*>(s.table)[x]; }
-
-  template <class Out>
-  static Out gate(const Scalars& s, float x, float gain, float shift) {
-    const float* curve = static_cast<const float*>(s.table);
-    const float t = clamped(x, -curve[0], curve[0]);
-    float slope = curve[1];
-    QK_UNROLL for (int term = 2; term <= kGateTerms; ++term) slope =
-        __builtin_fmaf(slope, t * t, curve[term]);
-    const float value = __builtin_fmaf(x * clamped(__builtin_fmaf(t, slope, 0.5f), 0, 1), gain, shift);
-    return std::is_same_v<Out, float> ? value : stored<Out>(value, s.out);
-  }
-
-  static float sum(const Scalars&, float x, float y) { return x + y; }
-  static float difference(const Scalars&, float x, float y) { return x - y; }
-  static float product(const Scalars&, float x, float y) { return x * y; }
-  static float quotient(const Scalars&, float x, float y) { return x / y; }
-  static float minimum(const Scalars&, float x, float y) { return x < y || x != x ? x : y; }
-  static float maximum(const Scalars&, float x, float y) { return x > y || x != x ? x : y; }
-  static float absolute(const Scalars&, float x) { return __builtin_fabsf(x); }
-  static float rint(const Scalars&, float x) { return __builtin_rintf(x); }
-  static float sqrt(const Scalars&, float x) { return __builtin_sqrtf(x); }
-
-  // The MapRow that applies one of the functions above.
-  template <auto Function>
-  static void row(const Scalars& scalars, [[maybe_unused]] const void* const* inputs, void* output,
-                  Index count) {
-    [&]<class Out, class... In>(Out (*)(const Scalars&, In...)) {
-      [&]<std::size_t... Position>(std::index_sequence<Position...>) {
-        loop<Function>(scalars, static_cast<Out*>(output), count,
-                       static_cast<const In*>(inputs[Position])...);
-      }(std::index_sequence_for<In...>{});
-    }(Function);
-  }
-
-  template <auto Function, class Out, class... In>
-  static void loop(const Scalars scalars, Out* __restrict output, Index count, const In*... inputs) {
-    for (Index i = 0; i < count; ++i) output[i] = Function(scalars, inputs[i]...);
+  static void flip(const Scalars& scalars, const Source* inputs, void* output, Index count) {
+    const auto* from = static_cast<const Byte*>(inputs[0].data);
+    const auto bits = static_cast<Byte>(scalars.bits);
+    for (Index i = 0; i < count; ++i) static_cast<Byte*>(output)[i] = from[i] ^ bits;
   }
 
   static bool all_finite(const float* values, Index count) {
-    std::int32_t largest = 0;  // Magnitudes order like their bits, and NaN comes after infinity.
-    for (Index i = 0; i < count; ++i) {
-      const std::int32_t magnitude = __builtin_bit_cast(std::int32_t, values[i]) & INT32_MAX;
-      largest = magnitude > largest ? magnitude : largest;
+    Ints largest{};  // Magnitudes order like their bits, and NaN comes after infinity.
+    const auto larger = [](Ints a, Ints b) QK_INLINED { return a > b ? a : b; };
+    for (Index i = 0; i < count; i += kLanes) {
+      largest = larger(largest, L::load_some(values + i, (count - i) * sizeof(float), Ints{}) & INT32_MAX);
     }
-    return largest < __builtin_bit_cast(std::int32_t, __builtin_inff());
+    return L::fold(largest, larger) < __builtin_bit_cast(std::int32_t, __builtin_inff());
+  }
+
+ private:
+  static constexpr int kAhead = 4096;  // The hardware's own prefetching stops at the end of a page.
+
+  template <class In, int Position>
+  static constexpr bool kIsConstant = std::is_same_v<In, float> && Position > 0;
+
+  template <class In>
+  struct Reader {
+    QK_INLINE Reader(Source source)
+        : values(static_cast<const In*>(source.data)), repeats(source.repeats), first(splat(*values)) {}
+
+    QK_INLINE Floats operator()(Index at, int count) const {
+      if constexpr (std::is_same_v<In, Byte>) return L::to_floats(Isa::widen(values + at, count));
+      if (repeats) return first;
+      __builtin_prefetch(
+          reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(values + at) + kAhead));
+      return L::load_some(values + at, count * sizeof(float), Floats{});
+    }
+
+    const In* values;
+    bool repeats;
+    Floats first;
+  };
+
+  QK_INLINE static Floats rescaled(const Scalars& s, Floats x) {
+    return (x - s.x_zero_point) * s.x_multiplier;
+  }
+
+  template <auto Function, class Out, class... Readers>
+  QK_INLINE static void loop(const Scalars scalars, Out* output, Index count, const Readers... read) {
+    L::produce(output, count, scalars.out,
+               [&](Index at, int lanes) QK_INLINED { return Function(scalars, read(at, lanes)...); });
   }
 };
 

@@ -12,14 +12,26 @@
 
 namespace quantkit {
 
+// Floats this large are whole, and their low bits count units.
+constexpr float kRounder = 0x1.8p23f;
+
 // In place of std::min, of which the linker could keep a copy built for the wrong instruction set.
 QK_INLINE constexpr Index smaller(Index a, Index b) { return a < b ? a : b; }
+
+// GCC drops the attribute from an alias that depends on a template parameter, but not from a member.
+template <class Item, int Size>
+struct VectorType {
+  typedef Item Type __attribute__((vector_size(Size)));
+};
+
+template <class Item, int Size>
+using VectorOf = typename VectorType<Item, Size>::Type;
 
 template <class Isa>
 struct Lanes {
   using Ints = typename Isa::Ints;
   using Floats = typename Isa::Floats;
-  typedef std::uint32_t Words __attribute__((vector_size(sizeof(Ints))));  // For sums that may wrap.
+  using Words = VectorOf<std::uint32_t, sizeof(Ints)>;  // For sums that may wrap.
   static constexpr int kLanes = Isa::kLanes;
   static constexpr Index kSize = sizeof(Ints);
 
@@ -61,6 +73,35 @@ struct Lanes {
   // NaN becomes the lowest value.
   QK_INLINE static Floats clipped(Floats values, const Storing& storing) {
     return Isa::clamp(values, splat(storing.low), splat(storing.high));
+  }
+
+  // Stores `count` values, which reach into the last vector. Those for bytes must be clipped.
+  template <int N>
+  QK_INLINE static void store_panel(const Floats (&values)[N], const Storing& storing, Byte* out, int count) {
+    Isa::narrow(values, static_cast<int>(storing.zero_point), out, count);
+  }
+
+  template <int N>
+  QK_INLINE static void store_panel(const Floats (&values)[N], const Storing&, float* out, int count) {
+    QK_UNROLL for (int v = 0; v < N; ++v) {
+      store_some(values[v], out + v * kLanes, v + 1 < N ? kSize : (count - v * kLanes) * sizeof(float));
+    }
+  }
+
+  // The same for any number of values, of which `values(at, lanes)` gives a vector.
+  template <class Out, class Values>
+  QK_INLINE static void produce(Out* out, Index count, const Storing& storing, const Values& values) {
+    constexpr int kVectors = sizeof(Out) == 1 ? Isa::kVectors : 1, kWide = kVectors * kLanes;
+    Index at = 0;
+    for (; at + kWide <= count; at += kWide) {
+      Floats wide[kVectors];
+      QK_UNROLL for (int v = 0; v < kVectors; ++v) wide[v] = values(at + v * kLanes, kLanes);
+      store_panel(wide, storing, out + at, kWide);
+    }
+    for (; at < count; at += kLanes) {
+      const int lanes = static_cast<int>(smaller(count - at, kLanes));
+      store_panel({values(at, lanes)}, storing, out + at, lanes);
+    }
   }
 
   // Lane i of the result is lane `Pick(i)` of `a` and `b` laid end to end.

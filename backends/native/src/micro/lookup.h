@@ -13,11 +13,17 @@ namespace quantkit {
 
 template <class Isa>
 struct Lookup {
-  static void bytes(const Scalars& scalars, const void* const* inputs, void* output, Index count) {
+  static void bytes(const Scalars& scalars, const Source* inputs, void* output, Index count) {
     const auto* table = static_cast<const Byte*>(scalars.table);
-    const auto* from = static_cast<const Byte*>(inputs[0]);
+    const auto* from = static_cast<const Byte*>(inputs[0].data);
     auto* to = static_cast<Byte*>(output);
     for (Index i = whole_vectors(table, from, to, count); i < count; ++i) to[i] = table[from[i]];
+  }
+
+  static void floats(const Scalars& scalars, const Source* inputs, void* output, Index count) {
+    const auto* table = static_cast<const float*>(scalars.table);
+    const auto* from = static_cast<const Byte*>(inputs[0].data);
+    for (Index i = 0; i < count; ++i) static_cast<float*>(output)[i] = table[from[i]];
   }
 
  private:

@@ -147,33 +147,31 @@ struct Product : Lanes<Isa> {
       const std::uint32_t term = kReal ? 0 : task.row_terms[row_of(row)];
       QK_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = Sums(column_terms[v] + term);
     }
-    Index word = 0;
-    do {
-      QK_UNROLL for (int turn = 0; turn < kTurns; ++turn) {
+    const Byte* packed = task.panel;
+    for (Index at = 0, end = words_of(task) * kQuad; at < end; at += kQuad) {
+      QK_UNROLL for (int turn = 0; turn < kTurns; ++turn, packed += Vectors * kSize) {
         Sums weights[Vectors];
-        QK_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] =
-            load<Isa, Sums>(slot(task, word, turn, v, Vectors));
+        QK_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load<Isa, Sums>(packed + v * kSize);
         QK_UNROLL for (int row = 0; row < kProductRows; ++row) {
-          const auto input = Sums(Ints{} + load<Isa, std::int32_t>(inputs[row] + word * kQuad));
+          const auto input = Sums(Ints{} + load<Isa, std::int32_t>(inputs[row] + at));
           QK_UNROLL for (int v = 0; v < Vectors; ++v) accumulate(sums[row][v], input, weights[v]);
         }
       }
-    } while (++word < words_of(task));
+    }
 
     QK_UNROLL for (int row = 0; row < kProductRows; ++row) {
       Floats values[Vectors];
       QK_UNROLL for (int v = 0; v < Vectors; ++v) {
         values[v] = __builtin_convertvector(sums[row][v], Floats) * task.multiplier;
-        if (task.clips) values[v] = L::clipped(values[v], task.storing);
+      }
+      if (task.clips) {
+        QK_UNROLL for (Floats& value : values) value = L::clipped(value, task.storing);
       }
       Byte* out = task.out.data + row_of(row) * task.out.row_step;
       if (task.real_output) {
-        QK_UNROLL for (int v = 0; v < Vectors; ++v) {
-          const Index size = v + 1 < Vectors ? kSize : columns * sizeof(float) - v * kSize;
-          L::store_some(values[v], out + column * sizeof(float) + v * kSize, size);
-        }
+        L::store_panel(values, task.storing, reinterpret_cast<float*>(out) + column, columns);
       } else {
-        Isa::narrow(values, static_cast<int>(task.storing.zero_point), out + column, columns);
+        L::store_panel(values, task.storing, out + column, columns);
       }
     }
   }

@@ -36,12 +36,19 @@ struct Grid {
   Index row_step, column_step;
 };
 
-// The part of a pooling window that lies on the input.
+// An input of an elementwise function. One of floats may be a single value that repeats.
+struct Source {
+  const void* data;
+  bool repeats;
+};
+
+// The part of a pooling window that lies on the input, for `pixels` neighbours that all see the same part.
 struct Patch {
   const Byte* corner;
   Index rows, row_step, columns, column_step;
-  Index channels;
-  Index divisor;  // The taps that an average counts, padding included.
+  Index pixels, pixel_step;
+  Index channels, pitch;  // Those to do, and those of a whole pixel.
+  Index divisor;          // The taps that an average counts, padding included.
 };
 
 // Rows of `width` floats, each of which is treated on its own.
@@ -85,9 +92,9 @@ struct Line {
   Index pixels, channels;
 };
 
-using MapRow = void(const Scalars&, const void* const* inputs, void* output, Index count);
+using MapRow = void(const Scalars&, const Source* inputs, void* output, Index count);
 using Move = void(Grid<const Byte> from, Grid<Byte> to, Index rows, Index columns);
-using PoolPixel = void(const Scalars&, const Patch&, void* output);
+using PoolRun = void(const Scalars&, const Patch&, void* output);
 using RowFunction = void(const RowTask&);
 
 // What differs between a result that is rounded to bytes and one that stays real.
@@ -105,14 +112,14 @@ struct Microkernels {
   const DotKernels& dot;
 
   ByOutput<MapRow> add, mul, lookup, gate, blend;
-  MapRow *requantize, *quantize, *dequantize, *compare, *flip, *fill;
+  MapRow *requantize, *quantize, *dequantize, *compare, *flip;
   MapRow* arithmetic[kBinaryFunctions + kUnaryFunctions];
   bool (*all_finite)(const float* values, Index count);
 
   Move *move_bytes, *move_words;
 
-  PoolPixel* max_pool;
-  ByOutput<PoolPixel> avg_pool;
+  PoolRun* max_pool;
+  ByOutput<PoolRun> avg_pool;
 
   void (*pick_pixels)(const Line&, const Byte* from, Byte* to);
   void (*stretch_pixels)(const Line&, const Byte* from, float zero_point, float* to);

@@ -17,7 +17,7 @@ struct Moves {
       for (Index run = 0; run < count; ++run) {
         const Byte* from = source(run);
         std::memcpy(to + run * to_step, from, Move);
-        if (Move > 1) std::memcpy(to + run * to_step + size - Move, from + size - Move, Move);
+        if (size > Move) std::memcpy(to + run * to_step + size - Move, from + size - Move, Move);
       }
     } else if constexpr (Move > 1) {
       copy_runs<Move / 2>(source, to, to_step, size, count);
@@ -38,8 +38,8 @@ struct Moves {
       fill<Item>(from, to, rows, columns);
     } else if (from.row_step == kItem && smaller(rows, columns) >= kSquare) {
       transpose<Item>(from, to, rows, columns);
-    } else if (from.row_step == kItem && to.row_step == columns * kItem && columns <= 4) {
-      weave<Item>(from.data, from.column_step, to.data, rows, columns);
+    } else if (kItem == 1 && columns == 3 && from.row_step == 1 && to.row_step == 3) {
+      weave_three(from.data, from.column_step, to.data, rows);
     } else {
       one_by_one<Item>(from, to, rows, columns);
     }
@@ -75,14 +75,13 @@ struct Moves {
   // In squares of 16 bytes a side. The last ones overlap their neighbours.
   template <class Item>
   static void transpose(Grid<const Byte> from, Grid<Byte> to, Index rows, Index columns) {
-    typedef Item Side __attribute__((vector_size(16)));
     constexpr int kSquare = 16 / sizeof(Item);
     for (Index top = 0; top < rows; top += kSquare) {
       for (Index left = 0; left < columns; left += kSquare) {
         const Index row = smaller(top, rows - kSquare), column = smaller(left, columns - kSquare);
         const Byte* source = from.data + row * sizeof(Item) + column * from.column_step;
         Byte* target = to.data + row * to.row_step + column * sizeof(Item);
-        Side square[kSquare];
+        VectorOf<Item, 16> square[kSquare];
         QK_UNROLL for (int i = 0; i < kSquare; ++i)
             std::memcpy(&square[i], source + i * from.column_step, 16);
         Lanes<Isa>::transpose(square);
@@ -91,18 +90,29 @@ struct Moves {
     }
   }
 
-  // Turns a few planes, such as the three of a photo, into pixels.
-  template <class Item, int Planes = 4>
-  static void weave(const Byte* from, Index plane_step, Byte* __restrict to, Index pixels, Index planes) {
-    if constexpr (Planes > 1) {
-      if (planes < Planes) return weave<Item, Planes - 1>(from, plane_step, to, pixels, planes);
+  // Turns the planes of a photo into pixels: first one to a word, and then with the gaps closed.
+  static void weave_three(const Byte* from, Index plane_step, Byte* to, Index pixels) {
+    using L = Lanes<Isa>;
+    using Bytes = VectorOf<Byte, L::kSize>;
+    const auto weave = [&](Index pixel, int count, Index room) QK_INLINED {
+      const auto plane = [&](int index) {
+        return Isa::widen(from + index * plane_step + pixel, count) << 8 * index;
+      };
+      const auto spaced = Bytes(plane(0) | plane(1) | plane(2));
+      const auto dozens = typename L::Ints(L::template shuffle<without_fourths<16>>(spaced, spaced));
+      L::store_some(L::template shuffle<without_fourths<L::kLanes>>(dozens, dozens), to + 3 * pixel, room);
+    };
+    Index pixel = 0;
+    for (; 3 * (pixels - pixel) >= L::kSize; pixel += L::kLanes) weave(pixel, L::kLanes, L::kSize);
+    for (; pixel < pixels; pixel += L::kLanes) {
+      weave(pixel, static_cast<int>(smaller(pixels - pixel, L::kLanes)), 3 * (pixels - pixel));
     }
-    for (Index pixel = 0; pixel < pixels; ++pixel) {
-      for (int plane = 0; plane < Planes; ++plane) {
-        reinterpret_cast<Item*>(to)[pixel * Planes + plane] =
-            reinterpret_cast<const Item*>(from + plane * plane_step)[pixel];
-      }
-    }
+  }
+
+  // Leaves out every fourth lane, within each `Span` lanes.
+  template <int Span>
+  static constexpr int without_fourths(int lane) {
+    return lane / Span * Span + lane % Span * 4 / 3 % Span;
   }
 };
 

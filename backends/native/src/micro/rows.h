@@ -15,20 +15,23 @@ struct Rows : Lanes<Isa> {
   static void softmax(const RowTask& given) {
     const RowTask task = given;
     const Index pitch = (task.width + kStripe - 1) / kStripe * kStripe;
-    in_groups(task.rows, [&](Index first, int rows) {
-      float peaks[kRowsAtOnce], factors[kRowsAtOnce];
-      for (int row = 0; row < rows; ++row)
-        peaks[row] = gather_scores(task, first + row, task.scratch + row * pitch);
-      for (int row = 0; row < rows; ++row) {
-        float* scores = task.scratch + row * pitch;
-        factors[row] = task.constant / sum(task.width, [&](Index at, Index) QK_INLINED {
-                         const Floats powers = exp(load<Isa, Floats>(scores + at) - peaks[row]);
-                         L::store_some(powers, scores + at);
-                         return powers;
-                       });
-      }
-      for (int row = 0; row < rows; ++row) {
-        store_scaled(task, task.scratch + row * pitch, factors[row], row_of<Out>(task.out, first + row));
+    in_groups(task.rows, [&]<int N>(Index first) QK_INLINED {
+      float peaks[N], totals[N];
+      gather_scores(task, first, pitch, peaks);
+      sum(task.width, totals, [&](int row, Index at, Index) QK_INLINED {
+        float* scores = task.scratch + row * pitch + at;
+        const Floats powers = exp(load<Isa, Floats>(scores) - peaks[row]);
+        L::store_some(powers, scores);
+        return powers;
+      });
+      QK_UNROLL for (float& total : totals) total = task.constant / total;
+      for (int row = 0; row < N; ++row) {
+        const float *powers = task.scratch + row * pitch, factor = totals[row];
+        L::produce(row_of<Out>(task.out, first + row), task.width, task.storing,
+                   [&](Index at, int) QK_INLINED {
+                     const Floats shares = load<Isa, Floats>(powers + at) * factor;
+                     return sizeof(Out) == 1 ? L::clipped(shares, task.storing) : shares;
+                   });
       }
     });
   }
@@ -36,31 +39,25 @@ struct Rows : Lanes<Isa> {
   static void layer_norm(const RowTask& given) {
     const RowTask task = given;
     const float count = static_cast<float>(task.width);
-    in_groups(task.rows, [&](Index first, int rows) {
-      float means[kRowsAtOnce], factors[kRowsAtOnce];
-      const auto input = [&](int row, Index at, Index left, float rest) QK_INLINED {
-        return read(row_of<const float>(task.x, first + row) + at, left, rest);
+    in_groups(task.rows, [&]<int N>(Index first) QK_INLINED {
+      const auto input = [&](int row, Index at, Index left) QK_INLINED {
+        return read(row_of<const float>(task.x, first + row) + at, left, 0);
       };
-      for (int row = 0; row < rows; ++row) {
-        means[row] =
-            sum(task.width, [&](Index at, Index left) QK_INLINED { return input(row, at, left, 0); }) / count;
-      }
-      for (int row = 0; row < rows; ++row) {
-        const float squares = sum(task.width, [&](Index at, Index left) QK_INLINED {
-          const Floats centered = input(row, at, left, 0) - means[row];
-          return only_first(left, centered * centered);
-        });
-        factors[row] = 1 / __builtin_sqrtf(squares / count + task.constant);
-      }
-      for (int row = 0; row < rows; ++row) {
-        const float mean = means[row], factor = factors[row];
-        float* out = row_of<float>(task.out, first + row);
-        each_vector(task.width, [&](Index at, Index left, int) QK_INLINED {
-          const Floats normal = (input(row, at, left, 0) - mean) * factor;
-          write(Isa::fma(normal, read(task.gain + at, left, 0), read(task.shift + at, left, 0)), out + at,
-                left);
-        });
-      }
+      float means[N], factors[N];
+      sum(task.width, means, input);
+      QK_UNROLL for (float& mean : means) mean /= count;
+      sum(task.width, factors, [&](int row, Index at, Index left) QK_INLINED {
+        const Floats centered = input(row, at, left) - means[row];
+        return only_first(left, centered * centered);
+      });
+      QK_UNROLL for (float& factor : factors) factor = 1 / __builtin_sqrtf(factor / count + task.constant);
+      each_vector(task.width, [&](Index at, Index left, int) QK_INLINED {
+        const Floats gain = read(task.gain + at, left, 0), shift = read(task.shift + at, left, 0);
+        QK_UNROLL for (int row = 0; row < N; ++row) {
+          const Floats values = Isa::fma((input(row, at, left) - means[row]) * factors[row], gain, shift);
+          L::store_some(values, row_of<float>(task.out, first + row) + at, left * sizeof(float));
+        }
+      });
     });
   }
 
@@ -96,10 +93,6 @@ struct Rows : Lanes<Isa> {
     return L::load_some(from, left * sizeof(float), splat(rest));
   }
 
-  QK_INLINE static void write(Floats values, float* to, Index left) {
-    L::store_some(values, to, left * sizeof(float));
-  }
-
   QK_INLINE static Floats only_first(Index left, Floats values) {
     static constexpr float kNumbers[kStripe] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return left >= kLanes ? values : load<Isa, Floats>(kNumbers) < splat(left) ? values : Floats{};
@@ -107,9 +100,11 @@ struct Rows : Lanes<Isa> {
 
   template <class Body>
   QK_INLINE static void in_groups(Index rows, const Body& body) {
-    for (Index first = 0; first < rows; first += kRowsAtOnce) {
-      body(first, static_cast<int>(smaller(rows - first, kRowsAtOnce)));
-    }
+    constexpr int kGroup =
+        kRowsAtOnce / kStripeVectors;  // Narrower vectors already come several to a stripe.
+    Index first = 0;
+    for (; kGroup > 1 && first + kGroup <= rows; first += kGroup) body.template operator()<kGroup>(first);
+    for (; first < rows; ++first) body.template operator()<1>(first);
   }
 
   // Calls `body(at, left, v)` for the vector at each position, which is vector `v` of its stripe.
@@ -124,19 +119,23 @@ struct Rows : Lanes<Isa> {
     }
   }
 
-  template <class Term>
-  QK_INLINE static float sum(Index width, const Term& term) {
-    Floats sums[kStripeVectors] = {};
-    each_vector(width, [&](Index at, Index left, int v) QK_INLINED { sums[v] += term(at, left); });
-    QK_UNROLL for (int half = kStripeVectors / 2; half > 0; half /= 2) {
-      QK_UNROLL for (int v = 0; v < half; ++v) sums[v] += sums[v + half];
+  // Of `term(row, at, left)`, for each of N rows.
+  template <int N, class Term>
+  QK_INLINE static void sum(Index width, float (&totals)[N], const Term& term) {
+    Floats sums[N][kStripeVectors] = {};
+    each_vector(width, [&](Index at, Index left, int v) QK_INLINED {
+      QK_UNROLL for (int row = 0; row < N; ++row) sums[row][v] += term(row, at, left);
+    });
+    QK_UNROLL for (int row = 0; row < N; ++row) {
+      QK_UNROLL for (int half = kStripeVectors / 2; half > 0; half /= 2) {
+        QK_UNROLL for (int v = 0; v < half; ++v) sums[row][v] += sums[row][v + half];
+      }
+      totals[row] = L::fold(sums[row][0], plus);
     }
-    return L::fold(sums[0], plus);
   }
 
   // For x up to 0.
   QK_INLINE static Floats exp(Floats x) {
-    constexpr float kRounder = 0x1.8p23f;  // Floats this large are whole, and their low bits count units.
     constexpr float kTaylor[] = {1.0 / 120, 1.0 / 24, 1.0 / 6, 0.5, 1, 1};
     const Floats shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
     const Floats r = Isa::fma(n, splat(2.12194440e-4f), Isa::fma(n, splat(-0.693359375f), x));
@@ -145,38 +144,21 @@ struct Rows : Lanes<Isa> {
     return x < -80.0f ? Floats{} : power * Floats((Words(shifted) + 127) << 23);
   }
 
-  // Adds the mask, fills the last vector up, and returns the highest score. NaN shows later, in the sum.
-  QK_INLINE static float gather_scores(const RowTask& task, Index row, float* scores) {
-    const float* x = row_of<const float>(task.x, row);
-    const float* mask = task.mask.data ? row_of<const float>(task.mask, row) : nullptr;
-    Floats peak = splat(kNothing);
+  // Adds the mask, fills the last vector up, and finds the highest score. NaN shows later, in the sum.
+  template <int N>
+  QK_INLINE static void gather_scores(const RowTask& task, Index first, Index pitch, float (&peaks)[N]) {
+    Floats highest[N];
+    QK_UNROLL for (Floats& peak : highest) peak = splat(kNothing);
     each_vector(task.width, [&](Index at, Index left, int) QK_INLINED {
-      Floats values = read(x + at, left, kNothing);
-      if (mask) values += read(mask + at, left, 0);
-      L::store_some(values, scores + at);
-      peak = L::max(values, peak);
-    });
-    return L::fold(peak, [](Floats a, Floats b) QK_INLINED { return L::max(a, b); });
-  }
-
-  QK_INLINE static void store_scaled(const RowTask& task, const float* powers, float factor, float* out) {
-    each_vector(task.width, [&](Index at, Index left, int) QK_INLINED {
-      write(load<Isa, Floats>(powers + at) * factor, out + at, left);
-    });
-  }
-
-  QK_INLINE static void store_scaled(const RowTask& task, const float* powers, float factor, Byte* out) {
-    const auto narrow = [&]<int N>(Index at, Index count) QK_INLINED {
-      Floats values[N];
-      QK_UNROLL for (int v = 0; v < N; ++v) {
-        values[v] = L::clipped(load<Isa, Floats>(powers + at + v * kLanes) * factor, task.storing);
+      QK_UNROLL for (int row = 0; row < N; ++row) {
+        Floats scores = read(row_of<const float>(task.x, first + row) + at, left, kNothing);
+        if (task.mask.data) scores += read(row_of<const float>(task.mask, first + row) + at, left, 0);
+        L::store_some(scores, task.scratch + row * pitch + at);
+        highest[row] = L::max(scores, highest[row]);
       }
-      Isa::narrow(values, static_cast<int>(task.storing.zero_point), out + at, static_cast<int>(count));
-    };
-    constexpr int kWide = Isa::kVectors * kLanes;
-    Index at = 0;
-    for (; at + kWide <= task.width; at += kWide) narrow.template operator()<Isa::kVectors>(at, kWide);
-    for (; at < task.width; at += kLanes) narrow.template operator()<1>(at, smaller(task.width - at, kLanes));
+    });
+    const auto higher = [](Floats a, Floats b) QK_INLINED { return L::max(a, b); };
+    QK_UNROLL for (int row = 0; row < N; ++row) peaks[row] = L::fold(highest[row], higher);
   }
 };
 

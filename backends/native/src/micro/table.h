@@ -11,8 +11,17 @@
 
 namespace quantkit {
 
+template <class Isa, auto Function, class Out, class... In>
+constexpr MapRow* kMap = Elementwise<Isa>::template row<Function, Out, In...>;
+
+template <class Isa, auto Function, class... In>
+constexpr ByOutput<MapRow> kEither = {kMap<Isa, Function, Byte, In...>, kMap<Isa, Function, float, In...>};
+
 template <class Isa, auto Function>
-constexpr MapRow* kMap = Elementwise<Isa>::template row<Function>;
+constexpr MapRow* kUnary = kMap<Isa, Function, float, float>;
+
+template <class Isa, auto Function>
+constexpr MapRow* kBinary = kMap<Isa, Function, float, float, float>;
 
 template <class Isa>
 constexpr Microkernels microkernels(const DotKernels& dot) {
@@ -21,20 +30,20 @@ constexpr Microkernels microkernels(const DotKernels& dot) {
   using R = Rows<Isa>;
   return {
       .dot = dot,
-      .add = {kMap<Isa, E::template add<Byte>>, kMap<Isa, E::template add<float>>},
-      .mul = {kMap<Isa, E::template mul<Byte>>, kMap<Isa, E::template mul<float>>},
-      .lookup = {Lookup<Isa>::bytes, kMap<Isa, E::lookup>},
-      .gate = {kMap<Isa, E::template gate<Byte>>, kMap<Isa, E::template gate<float>>},
-      .blend = {kMap<Isa, E::template blend<Byte>>, kMap<Isa, E::template blend<float>>},
-      .requantize = kMap<Isa, E::requantize>,
-      .quantize = kMap<Isa, E::quantize>,
-      .dequantize = kMap<Isa, E::dequantize>,
-      .compare = kMap<Isa, E::compare>,
-      .flip = kMap<Isa, E::flip>,
-      .fill = kMap<Isa, E::fill>,
-      .arithmetic = {kMap<Isa, E::sum>, kMap<Isa, E::difference>, kMap<Isa, E::product>,
-                     kMap<Isa, E::quotient>, kMap<Isa, E::minimum>, kMap<Isa, E::maximum>,
-                     kMap<Isa, E::absolute>, kMap<Isa, E::rint>, kMap<Isa, E::sqrt>},
+      .add = kEither<Isa, E::add, Byte, Byte>,
+      .mul = kEither<Isa, E::mul, Byte, Byte>,
+      .lookup = {Lookup<Isa>::bytes, Lookup<Isa>::floats},
+      .gate = {kMap<Isa, E::clipped_gate, Byte, float, float, float>,
+               kMap<Isa, E::gate, float, float, float, float>},
+      .blend = kEither<Isa, E::blend, float, float>,
+      .requantize = kMap<Isa, E::requantize, Byte, Byte>,
+      .quantize = kMap<Isa, E::quantize, Byte, float, float, float>,
+      .dequantize = kMap<Isa, E::dequantize, float, Byte, float, float>,
+      .compare = kMap<Isa, E::compare, Byte, Byte, float, float, float>,
+      .flip = E::flip,
+      .arithmetic = {kBinary<Isa, E::sum>, kBinary<Isa, E::difference>, kBinary<Isa, E::product>,
+                     kBinary<Isa, E::quotient>, kBinary<Isa, E::minimum>, kBinary<Isa, E::maximum>,
+                     kUnary<Isa, E::absolute>, kUnary<Isa, E::rint>, kUnary<Isa, E::sqrt>},
       .all_finite = E::all_finite,
       .move_bytes = Moves<Isa>::template move<Byte>,
       .move_words = Moves<Isa>::template move<std::uint32_t>,

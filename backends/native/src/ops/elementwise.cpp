@@ -67,15 +67,17 @@ std::unique_ptr<Kernel> make_copy(const Microkernels& micro, const Attributes& a
   return map(micro, flipped ? micro.flip : nullptr, {1, 1}, with_bits({}, flipped));
 }
 
-std::unique_ptr<Kernel> make_fill(const Microkernels& micro, const Attributes& attributes, WeightStore&) {
-  return map(micro, micro.fill, {1}, with_bits({}, attributes.integer("value", 0, 255)));
-}
-
 const Registration kRegistrations[] = {
-    {"add", make_add},           {"arithmetic", make_arithmetic}, {"compare", make_compare},
-    {"copy", make_copy},         {"dequantize", make_dequantize}, {"fill", make_fill},
-    {"gate", make_gate},         {"lookup", make_lookup},         {"mul", make_mul},
-    {"quantize", make_quantize}, {"requantize", make_requantize},
+    {"add", make_add},
+    {"arithmetic", make_arithmetic},
+    {"compare", make_compare},
+    {"copy", make_copy},
+    {"dequantize", make_dequantize},
+    {"gate", make_gate},
+    {"lookup", make_lookup},
+    {"mul", make_mul},
+    {"quantize", make_quantize},
+    {"requantize", make_requantize},
 };
 
 }  // namespace

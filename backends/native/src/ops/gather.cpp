@@ -37,10 +37,9 @@ class GatherStep final : public Step {
  public:
   GatherStep(const Gather& kernel, Index count) : kernel_(kernel), count_(count) {
     items = item_count(count, count * kernel.width, kItemWork);
-    scratch_size = kernel.by_row ? 2 * kernel.width * sizeof(float) : 0;
   }
 
-  void run(Index item, Byte* const* data, Byte* scratch) const override {
+  void run(Index item, Byte* const* data, Byte*) const override {
     const Index width = kernel_.width;
     const Range positions = share(count_, items, item);
     for (Index position = positions.begin; position < positions.end; ++position) {
@@ -48,15 +47,10 @@ class GatherStep final : public Step {
       if (!Range{-kernel_.rows, kernel_.rows}.contains(row))
         throw std::out_of_range("no such row in the table");
       if (row < 0) row += kernel_.rows;
-      const void* inputs[] = {kernel_.table.get() + row * width, kernel_.scales.data(),
-                              kernel_.zero_points.data()};
-      if (kernel_.by_row) {
-        float* const spread = reinterpret_cast<float*>(scratch);
-        std::fill_n(spread, width, kernel_.scales[row]);
-        std::fill_n(spread + width, width, kernel_.zero_points[row]);
-        inputs[1] = spread;
-        inputs[2] = spread + width;
-      }
+      const Index first = kernel_.by_row ? row : 0;
+      const Source inputs[] = {{kernel_.table.get() + row * width},
+                               {&kernel_.scales[first], kernel_.by_row},
+                               {&kernel_.zero_points[first], kernel_.by_row}};
       kernel_.dequantize({}, inputs, data[0] + position * width * sizeof(float), width);
     }
   }

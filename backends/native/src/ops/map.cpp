@@ -83,6 +83,10 @@ class MapStep final : public Step {
   struct Staged {
     const Byte* source = nullptr;
     Index rows = 0, columns = 0;
+
+    bool covers(const Staged& other) const {
+      return source == other.source && rows >= other.rows && columns == other.columns;
+    }
   };
 
   int operands() const { return static_cast<int>(map_.item_sizes.size()); }
@@ -105,24 +109,27 @@ class MapStep final : public Step {
     const bool joined = rows > 1 && columns < kLongRun;
     const Grid<Byte> output = grids[0];
     for (int i = 0; i < operands(); ++i) {
-      const Index size = map_.item_sizes[i];
-      if (grids[i].column_step == size && (!joined || grids[i].row_step == columns * size)) continue;
+      const Index size = map_.item_sizes[i], step = grids[i].column_step;
+      const bool fits = step == size || (step == 0 && size == sizeof(float) && i > 0);
+      if (fits && (!joined || grids[i].row_step == columns * step)) continue;
       const Grid<Byte> block{scratch + i * kBlockBytes, columns * size, size};
-      if (i > 0 && (staged[i].source != grids[i].data || staged[i].rows < rows ||
-                    staged[i].columns < columns || (rows > 1 && staged[i].columns != columns))) {
+      const Staged wanted{grids[i].data, rows, columns};
+      if (i > 0 && !staged[i].covers(wanted)) {
         move(i, grids[i], block, rows, columns);
-        staged[i] = {grids[i].data, rows, columns};
+        staged[i] = wanted;
       }
       grids[i] = block;
     }
 
     const Index count = joined ? rows * columns : columns;
     for (Index row = 0; row < (joined ? 1 : rows); ++row) {
-      const void* inputs[kMaxOperands] = {};
-      for (int i = 1; i < operands(); ++i) inputs[i - 1] = grids[i].data + row * grids[i].row_step;
-      if (checks_finite_ && !map_.micro.all_finite(static_cast<const float*>(inputs[0]), count))
-        throw NotFinite();
+      Source inputs[kMaxOperands] = {};
+      for (int i = 1; i < operands(); ++i) {
+        inputs[i - 1] = {grids[i].data + row * grids[i].row_step, grids[i].column_step == 0};
+      }
       map_.row(map_.scalars, inputs, grids[0].data + row * grids[0].row_step, count);
+      const auto* first = static_cast<const float*>(inputs[0].data);
+      if (checks_finite_ && !map_.micro.all_finite(first, inputs[0].repeats ? 1 : count)) throw NotFinite();
     }
     if (grids[0].data != output.data) move(0, grids[0], output, rows, columns);
   }
@@ -143,7 +150,7 @@ std::unique_ptr<Step> Map::bind(const Operands& operands, const Attributes& attr
     require(operands[i].shape == operands[0].shape && operands[i].item_size == item_sizes[i],
             "the operands of an elementwise op do not match");
   }
-  const bool checks_finite = attributes.numbers.contains("check_finite") && item_sizes.at(1) == sizeof(float);
+  const bool checks_finite = attributes.numbers.contains("check_finite") && item_sizes[1] == sizeof(float);
   return std::make_unique<MapStep>(*this, operands, checks_finite);
 }
 

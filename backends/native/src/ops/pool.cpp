@@ -8,12 +8,12 @@ namespace {
 constexpr Index kItemWork = 1 << 17;  // In bytes read.
 
 struct Pool final : Kernel {
-  Pool(PoolPixel* pixel, Scalars scalars, Index item_size)
-      : pixel(pixel), scalars(scalars), item_size(item_size) {}
+  Pool(PoolRun* function, Scalars scalars, Index item_size)
+      : function(function), scalars(scalars), item_size(item_size) {}
 
   std::unique_ptr<Step> bind(const Operands&, const Attributes&, int threads) const override;
 
-  PoolPixel* pixel;
+  PoolRun* function;
   Scalars scalars;
   Index item_size;
 };
@@ -40,22 +40,26 @@ class PoolStep final : public Step {
     const Range lines = share(window_.images * y.out, line_sets_, item / channel_sets_);
     const Range blocks = share(divide_up(channels_, kCacheLine), channel_sets_, item % channel_sets_);
     const Index channel = blocks.begin * kCacheLine;
+    const Range interior = x.interior();
     Patch patch;
     patch.row_step = std::min(y.dilation, y.size) * x.size * channels_;
     patch.column_step = std::min(x.dilation, x.size) * channels_;
+    patch.pixel_step = std::min(x.stride, x.size) * channels_;
+    patch.pitch = channels_;
     patch.channels = std::min(channels_, blocks.end * kCacheLine) - channel;
     for (Index line = lines.begin; line < lines.end; ++line) {
       const Reach& row = rows_[line % y.out];
       const std::uint8_t* input =
           data[1] + (line / y.out * y.size + row.first) * x.size * channels_ + channel;
       patch.rows = row.taps;
-      Index offset = line * x.out * channels_ + channel;
-      for (const Reach& column : columns_) {
-        patch.corner = input + column.first * channels_;
-        patch.columns = column.taps;
-        patch.divisor = row.counted * column.counted;
-        pool_.pixel(pool_.scalars, patch, data[0] + offset * pool_.item_size);
-        offset += channels_;
+      const Index offset = line * x.out * channels_ + channel;
+      for (Index column = 0; column < x.out; column += patch.pixels) {
+        const Reach& reach = columns_[column];
+        patch.corner = input + reach.first * channels_;
+        patch.columns = reach.taps;
+        patch.pixels = column == interior.begin ? std::max<Index>(interior.size(), 1) : 1;
+        patch.divisor = row.counted * reach.counted;
+        pool_.function(pool_.scalars, patch, data[0] + (offset + column * channels_) * pool_.item_size);
       }
     }
   }

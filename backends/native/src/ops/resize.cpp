@@ -85,18 +85,18 @@ class ResizeStep final : public Step {
   void interpolate(Range lines, const Byte* input, Byte* output, float* scratch) const {
     Scalars scalars = kernel_.scalars;
     Index held[2] = {-1, -1};
-    const auto stretched = [&](Index wanted, Index also_needed) -> const void* {
+    const auto stretched = [&](Index wanted, Index also_needed) {
       const int slot = held[0] == wanted ? 0 : held[1] == wanted || held[0] == also_needed;
       float* const line = scratch + slot * width_;
       if (held[slot] != wanted) {
         kernel_.micro.stretch_pixels(line_, input + wanted * input_width_, scalars.x_zero_point, line);
       }
       held[slot] = wanted;
-      return line;
+      return Source{line};
     };
     for (Index line = lines.begin; line < lines.end; ++line) {
       const Index low = source(ys_.low, line), high = source(ys_.high, line);
-      const void* const pair[] = {stretched(low, high), stretched(high, low)};
+      const Source pair[] = {stretched(low, high), stretched(high, low)};
       scalars.y_multiplier = ys_.weight[line % std::ssize(ys_.weight)];
       Byte* const to = output + line * width_ * output_item_size(kernel_.real_output);
       kernel_.micro.blend[kernel_.real_output](scalars, pair, to, width_);
