@@ -19,10 +19,16 @@ from quantkit.backends.cores import available_cores
 from quantkit.errors import DataError, KernelError, ModelError
 from quantkit.graph.model import Graph, Node, bodies
 from quantkit.graph.padding import spell_out_dilated_padding
-from quantkit.graph.saving import assemble, external_tensor, fits_in_proto, split_by_size
+from quantkit.graph.saving import assemble, external_tensor, split_by_size
 from quantkit.graph.tensors import TensorType
 
 _QUICK_SECONDS = 0.1
+
+# Heavier weights are lent as arrays. A proto would copy them three times, and holds only 2 GB.
+_EMBEDDED_BYTES = 4 << 20
+
+# The engine's optimizer takes quadratic time. A session repays that; one pass over calibration data does not.
+_NODES_WORTH_OPTIMIZING = 4000
 
 _SETTINGS = {
     "session.intra_op.allow_spinning": "0",  # Its idle threads would take the cores from our kernels.
@@ -64,7 +70,8 @@ class FloatEngine:
         constants = {name: graph.constants[name] for name in reads if name in graph.constants}
         self._part = Graph(chosen, constants, self._shell(graph), graph.types)
         spell_out_dilated_padding(self._part)
-        self._threads, self._optimize = threads or available_cores(), optimize
+        self._threads = threads or available_cores()
+        self._optimize = optimize and (nodes is not None or len(chosen) <= _NODES_WORTH_OPTIMIZING)
         self._quick_up_to = -1
         # How long a loop takes depends on the values of its inputs, not on their size.
         self._quick_seconds = 0 if any(any(bodies(n.attributes.values())) for n in chosen) else _QUICK_SECONDS
@@ -121,33 +128,37 @@ class FloatEngine:
         return shell
 
     def _open(self) -> None:
-        ort, part = onnxruntime(), self._part
+        part = self._part
+        heavy = sum(value.nbytes for value in part.constants.values()) > _EMBEDDED_BYTES
+        embedded, lent = split_by_size(part.constants) if heavy else (part.constants, {})
+        model = assemble(part.shell, part.nodes, embedded)
+        model.graph.initializer.extend(external_tensor(name, array, "lent") for name, array in lent.items())
+        wrap = onnxruntime().OrtValue.ortvalue_from_numpy
+        self._lent = {name: wrap(np.require(array, requirements=["C", "A"])) for name, array in lent.items()}
+        # The optimizer fails on some valid models, such as those whose int8 weights two nodes share.
+        for optimize in dict.fromkeys([self._optimize, False]):
+            try:
+                self._session = self._new_session(model.SerializeToString(), optimize)
+                break
+            except Exception as error:
+                if not optimize:
+                    raise ModelError(
+                        f"ONNX Runtime, which runs the float nodes, refuses the model: {error}"
+                    ) from error
+        self._process = os.getpid()
+
+    def _new_session(self, model: bytes, optimize: bool) -> Any:
+        ort = onnxruntime()
         options = ort.SessionOptions()
         options.intra_op_num_threads = self._threads
         options.log_severity_level = 4
-        if not self._optimize:
+        if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         for key, value in _SETTINGS.items():
             options.add_session_config_entry(key, value)
-        embedded, lent = (
-            (part.constants, {}) if fits_in_proto(part.constants) else split_by_size(part.constants)
-        )
-        model = assemble(part.shell, part.nodes, embedded)
-        if lent:
-            model.graph.initializer.extend(
-                external_tensor(name, array, "lent") for name, array in lent.items()
-            )
-            self._lent = [
-                ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array)) for array in lent.values()
-            ]
-            options.add_external_initializers(list(lent), self._lent)
-        try:
-            self._session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        except Exception as error:
-            raise ModelError(
-                f"ONNX Runtime, which runs the float nodes, refuses the model: {error}"
-            ) from error
-        self._process = os.getpid()
+        if self._lent:
+            options.add_external_initializers(list(self._lent), list(self._lent.values()))
+        return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
 
     def _abandon(self) -> None:
         """After a fork the session's threads are gone, and freeing it would wait for them for ever."""

@@ -74,7 +74,7 @@ class TensorReader:
             if tensor.data_location != onnx.TensorProto.EXTERNAL:
                 array = onnx.numpy_helper.to_array(tensor)
             elif dtype.isbuiltin == 1:
-                array = np.frombuffer(self.external_bytes(tensor), dtype.newbyteorder("<")).reshape(shape)
+                array = np.frombuffer(self.external_bytes(tensor), dtype).reshape(shape)
             else:  # Types under a byte wide are packed, and onnx knows how.
                 raw = self.external_bytes(tensor)
                 array = onnx.numpy_helper.to_array(

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import quantkit as qk
-from quantkit.graph import saving
+from quantkit.graph import float_engine, saving
 from quantkit.graph.loading import load
 from tests.qdq_builder import Builder, normal
 
@@ -43,6 +43,7 @@ def int8(source):
 def tiny_proto_limit(monkeypatch):
     """Takes the paths of a model over 2 GB."""
     monkeypatch.setattr(saving, "MAX_EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr(float_engine, "_EMBEDDED_BYTES", 1000)
 
 
 def contents(folder):
@@ -53,6 +54,12 @@ def test_data_is_found_beside_the_model_from_any_folder(source, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     (tmp_path / "w.bin").write_bytes(bytes(1 << 16))
     np.testing.assert_equal(qk.Session("float/model.onnx").run(X), qk.Session(two_layers()).run(X))
+
+
+def test_external_weights_count_as_large(source):
+    """Or shape inference and the float engine would try to put them into a proto."""
+    small, large = saving.split_by_size(load(source).constants)
+    assert (len(small), len(large)) == (0, 2)
 
 
 def test_a_hubs_cache_of_links_to_blobs(source, tmp_path):

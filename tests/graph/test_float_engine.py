@@ -1,0 +1,34 @@
+import numpy as np
+import onnx
+
+from quantkit.graph import float_engine
+from quantkit.graph.loading import load
+from tests.qdq_builder import Builder, literal_run, normal
+
+
+def run(model, x):
+    graph = load(model)
+    graph.types = dict(graph.signature.inputs)
+    return dict(zip(graph.outputs, float_engine.FloatEngine(graph, graph.outputs)({"x": x}), strict=True))
+
+
+def test_int8_weights_that_two_nodes_share():
+    b = Builder()
+    x, weights = b.input([2, 8], dtype="uint8"), b.constant(np.full((8, 8), 127, np.int8))
+    zero = b.constant(np.int8(0))
+    model = b.model(*(b.node("MatMulInteger", x, weights, np.uint8(offset), zero) for offset in (0, 255)))
+    sums = run(model, np.full((2, 8), 255, np.uint8)).values()
+    assert [np.unique(part).item() for part in sums] == [8 * 255 * 127, 0]
+
+
+def test_lent_weights_serve_as_outputs_and_in_bodies(monkeypatch):
+    monkeypatch.setattr(float_engine, "_EMBEDDED_BYTES", 0)
+    b = Builder()
+    x, weights = b.input([2, 40]), b.constant(normal(40, 40))
+    product = onnx.helper.make_node("MatMul", [x, weights], ["inner"])
+    body = onnx.helper.make_graph([product], "body", [], [onnx.ValueInfoProto(name="inner")])
+    choice = b.node(
+        "If", b.node("Less", b.node("ReduceMin", x), np.float32(0)), then_branch=body, else_branch=body
+    )
+    model = b.model(choice, b.constant(normal(40, 40, seed=1)))
+    np.testing.assert_equal(run(model, normal(2, 40)), literal_run(model, normal(2, 40)))
