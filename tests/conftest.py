@@ -8,6 +8,9 @@ from importlib import import_module
 
 import pytest
 
+# Before NumPy loads. Idle BLAS threads spin, which slows the reference tenfold when tests share the cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import quantkit as qk
 
 BUILT_IN = list(qk.capabilities().tables.backends)

@@ -124,9 +124,16 @@ def _random_feed(signature: Signature, shapes: Sequence[str], pictures: PictureF
         if name not in signature.inputs:
             raise OptionError(f"--shape names {name!r}, but the model takes {signature}.")
         given[name] = numbers("--shape", dims, int)
+    # An axis that has a name has the same size in every input, as the ids and the mask of a text do.
+    named = {
+        dim: size
+        for name, sizes in given.items()
+        for dim, size in zip(signature.inputs[name].shape or (), sizes, strict=False)
+        if isinstance(dim, str)
+    }
     rng, feed = np.random.default_rng(0), {}
     for name, kind in signature.inputs.items():
-        shape: Any = given.get(name, kind.shape)
+        shape: Any = given.get(name, kind.shape and tuple(named.get(str(dim), dim) for dim in kind.shape))
         if shape and name not in given and (pictures.batch_size is not None or not isinstance(shape[0], int)):
             shape = (1 if pictures.batch_size is None else pictures.batch_size, *shape[1:])
         if kind.dtype is None or shape is None or not all(isinstance(dim, int) for dim in shape):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from quantkit.data.listing import counted, some
 from quantkit.report.scores import relative_error
@@ -18,8 +18,11 @@ _MUCH_CLIPPED = 0.005
 _ENOUGH_SAMPLES = 200
 
 
-def advice(result: Comparison, classes: int, slowness: str | None) -> tuple[str, ...]:
-    lines = list(_on_accuracy(result, classes))
+def advice(
+    result: Comparison, classes: int, options: Mapping[str, Any], slowness: str | None
+) -> tuple[str, ...]:
+    """`options` are those that quantkit made the model with, and empty for another tool's model."""
+    lines = list(_on_accuracy(result, classes, options))
     if fallbacks := [step for step in result.steps if step.fallback]:
         lines.append(f"Fallbacks: {len(fallbacks)}. The first is there because {fallbacks[0].reason}.")
     if slowness:
@@ -32,7 +35,7 @@ def advice(result: Comparison, classes: int, slowness: str | None) -> tuple[str,
     return tuple(lines)
 
 
-def _on_accuracy(result: Comparison, classes: int) -> Iterator[str]:
+def _on_accuracy(result: Comparison, classes: int, options: Mapping[str, Any]) -> Iterator[str]:
     if result.float_top1 is not None and result.float_top1 < min(2 / classes + 0.05, 0.6):
         yield (
             f"The float model itself gets only {result.float_top1:.1%} right. Check the preprocessing, "
@@ -50,11 +53,16 @@ def _on_accuracy(result: Comparison, classes: int) -> Iterator[str]:
             f"Over {_MUCH_CLIPPED:.1%} of the values fall outside the range at {some(clipping)}. "
             "Calibrate on data like this, with the same preprocessing, or try --method minmax."
         )
+    if options.get("mode") == "static":
+        if options.get("effort") == "fast":
+            yield "This model was made with --effort fast. The default, normal, makes less error."
+        if 2 * sum(layer.op == "MatMul" for layer in result.layers) > len(result.layers):
+            yield "Transformers often have outliers that no fixed range suits. Try --mode dynamic."
     measured = [layer for layer in result.layers if layer.op != "input" and math.isfinite(layer.own_sqnr)]
     if worst := sorted(measured, key=lambda layer: layer.own_sqnr)[:3]:
         listed = ", ".join(f"{layer.node!r} ({relative_error(layer.own_sqnr):.1%})" for layer in worst)
         yield f"The layers that add most error are {listed}. Keep them in float with --exclude."
-    yield (
-        "To have the fewest layers kept in float for you, give quantize a budget: --min-agreement 0.99, "
-        "or qk.Budget with your own metric."
-    )
+    if options.get("mode") == "dynamic":
+        return
+    budget = "--min-agreement 0.99, or qk.Budget" if classes else "qk.Budget"
+    yield f"To have the fewest layers kept in float for you, give quantize {budget} with your own metric."

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,10 +37,11 @@ class Rounding:
 
 @dataclass(frozen=True)
 class Factors:
-    """The quantizer's rescaling of a tensor's channels."""
+    """The quantizer's rescaling of a tensor's channels. `original` is its float name, if that is another."""
 
     values: NDArray[np.float32]
     axis: int
+    original: str = ""
 
     def against(self, x: NDArray[Any]) -> NDArray[np.float32]:
         if not -x.ndim <= self.axis < x.ndim or x.shape[self.axis] != self.values.size:
@@ -81,7 +82,9 @@ def counterparts(original: Graph, quantized: Graph) -> list[Counterpart]:
     found: dict[str, Counterpart] = {}
 
     def add(tensor: str, aliases: list[str], rounding: Rounding | None, read_as: tuple[str, ...]) -> None:
-        name, factors = next((name for name in (tensor, *aliases) if name in known), ""), rescaled.get(tensor)
+        factors = rescaled.get(tensor)
+        names = (tensor, *aliases, factors.original if factors else "")
+        name = next((name for name in names if name in known), "")
         if name and tensor not in quantized.constants:
             earlier = found[tensor].read_as if tensor in found else ()
             rounding = found[tensor].rounding if tensor in found else rounding
@@ -97,18 +100,33 @@ def counterparts(original: Graph, quantized: Graph) -> list[Counterpart]:
             add(node.inputs[0], read_as, rounding, tuple(read_as))
     rounded = {name for point in found.values() for name in (point.tensor, *point.read_as)}
     # A dynamic model rounds inside its layers, so these end where the float model's do.
-    ends = [] if found else [node.outputs[0] for node in original.nodes if node.kind in _WEIGHTED]
+    ends = {} if found else dict(_ends_of_products(original, producers))
     for name in dict.fromkeys([*ends, *quantized.outputs]):
         dtype = quantized.type_of(name).dtype
         if name in producers and name not in rounded and (dtype is None or dtype.kind == "f"):
             add(name, [], None, () if name in quantized.outputs else (name,))
+            if name in ends:
+                found[name] = replace(found[name], node=ends[name].name, op=ends[name].op_type)
     return list(found.values())
+
+
+def _ends_of_products(original: Graph, kept: Container[str]) -> Iterator[tuple[str, Node]]:
+    """The first tensor after each conv or product that is `kept`: a bias may have been folded in."""
+    consumers = original.consumers()
+    for node in original.nodes:
+        if node.kind in _WEIGHTED:
+            end = node.outputs[0]
+            while end not in kept and len(consumers[end]) == 1 and consumers[end][0].kind not in _WEIGHTED:
+                end = consumers[end][0].outputs[0]
+            yield end, node
 
 
 def _rescaled(graph: Graph) -> dict[str, Factors]:
     try:
         return {
-            name: Factors(np.array(group["factors"], np.float32), int(group["axis"]))
+            name: Factors(
+                np.array(group["factors"], np.float32), int(group["axis"]), str(group.get("original", ""))
+            )
             for group in read_metadata(graph).get("rescaled", [])
             for name in group["tensors"]
         }

@@ -20,6 +20,7 @@ from quantkit.data.labels import class_indices, read_labels
 from quantkit.data.listing import counted, some
 from quantkit.errors import DataError, ModelError, OptionError, one_of
 from quantkit.graph.loading import ModelSource, load
+from quantkit.graph.metadata import read_metadata
 from quantkit.graph.model import Graph
 from quantkit.graph.saving import fits_in_proto, to_proto
 from quantkit.report.advice import advice
@@ -27,6 +28,7 @@ from quantkit.report.comparison import Comparison
 from quantkit.report.layers import LayerProbe
 from quantkit.report.scores import Classes, Noise, class_scores
 from quantkit.report.timing import Progress, cause_of_slowness, median_seconds, step_times
+from quantkit.report.unquantized import has_integer_nodes
 from quantkit.runtime.session import Session
 
 Metric = Callable[[Callable[[Any], dict[str, Any]]], float]
@@ -86,7 +88,7 @@ def measure(
 
     times = median_seconds(sessions, totals.timing_feed, _TIMING_SECONDS, progress)
     agreement, kl, float_top1, int8_top1 = totals.class_figures(truth)
-    shapes = ", ".join(str(list(np.shape(x))) for x in totals.timing_feed.values())
+    shapes = ", ".join(dict.fromkeys(str(list(np.shape(x))) for x in totals.timing_feed.values()))
     result = Comparison(
         samples=totals.samples,
         output=totals.output,
@@ -110,7 +112,9 @@ def measure(
     )
     slower = times["int8"] > times["float"]
     slowness = cause_of_slowness(step_times(sessions["int8"], totals.timing_feed)) if slower else None
-    return replace(result, advice=advice(result, totals.classes.count if totals.classes else 0, slowness))
+    classes, options = totals.classes.count if totals.classes else 0, read_metadata(rounded).get("options")
+    lines = advice(result, classes, options if isinstance(options, dict) else {}, slowness)
+    return replace(result, advice=lines)
 
 
 def _check_pair(original: Graph, rounded: Graph) -> None:
@@ -123,8 +127,7 @@ def _check_pair(original: Graph, rounded: Graph) -> None:
                 f"The float model's {kind} are {some(ours)} and the int8 model's {some(theirs)}; "
                 "compare a model with the one that it was made from."
             )
-    is_quantized = [any(node.kind == "DequantizeLinear" for node in g.nodes) for g in (original, rounded)]
-    if is_quantized == [True, False]:
+    if has_integer_nodes(original) and not has_integer_nodes(rounded):
         raise ModelError("The first model is quantized and the second is not; give the float model first.")
 
 

@@ -19,7 +19,7 @@ def columns(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Se
     """An aligned table that is never cut or wrapped, so that any name can be copied or searched for."""
     table = [list(headings), *([plain(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    table.insert(1, ["-" * min(width, 60) for width in widths])
+    table.insert(1, ["-" * width for width in widths])
     aligners = [str.rjust if heading in right else str.ljust for heading in headings]
     return "\n".join(
         "  ".join(

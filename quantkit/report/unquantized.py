@@ -28,5 +28,9 @@ def without_rounding(quantized: Graph) -> Graph | None:
     graph.constants.update(zip(weights, engine({}), strict=True))
     graph.nodes = [node for node in graph.nodes if not any(name in graph.constants for name in node.outputs)]
     graph.prune()
-    integer = ("QuantizeLinear", "DequantizeLinear", "QLinear", "Integer")
-    return None if any(word in node.op_type for node in graph.nodes for word in integer) else graph
+    return None if has_integer_nodes(graph) else graph
+
+
+def has_integer_nodes(graph: Graph) -> bool:
+    words = ("QuantizeLinear", "DequantizeLinear", "QLinear", "Integer")
+    return any(word in node.op_type for node in graph.nodes for word in words)

@@ -9,6 +9,7 @@ import pytest
 
 import quantkit as qk
 from quantkit.data import demo
+from tests.qdq_builder import Builder, normal
 
 
 def test_the_demo_keeps_its_accuracy_on_every_backend(quantkit):
@@ -201,3 +202,25 @@ def test_as_a_program_in_an_ascii_terminal(tmp_path):
 
 def test_help_lists_every_command(quantkit):
     assert {"demo", "quantize", "compare", "explain", "run", "bench"} <= set(quantkit("--help").out.split())
+
+
+def test_bench_gives_axes_of_one_name_one_size(quantkit, tmp_path):
+    b = Builder()
+    total = b.node("Add", *(b.input(["batch", "length"], name, "int64") for name in ("ids", "mask")))
+    onnx.save(b.model(total), path := tmp_path / "text.onnx")
+    inputs = quantkit("bench", path, "--shape=2x7", "--seconds=0", "--format=json").json["inputs"]
+    assert inputs == {"ids": [2, 7], "mask": [2, 7]}
+
+
+@pytest.mark.parametrize("between", ["Relu", "LpNormalization"])
+def test_small_convs_are_not_slower_than_float_or_bench_says_why(quantkit, tmp_path, between):
+    b = Builder()
+    x = b.input([1, 16, 8, 8])
+    for seed in range(5):
+        x = b.node(between, b.node("Conv", x, normal(16, 16, 3, 3, seed=seed) / 12, pads=[1] * 4))
+    qk.quantize(b.model(x), normal(4, 16, 8, 8), effort="fast").save(path := tmp_path / "small.onnx")
+    baseline, *others = quantkit("bench", path, "--seconds=0.02", "--format=json").json["results"]
+    assert baseline["backend"] == "float"
+    assert others
+    for result in others:
+        assert (result["speedup"] < 1) == bool(result["cause"])

@@ -9,6 +9,7 @@ import pytest
 import quantkit as qk
 from quantkit.data import demo
 from quantkit.report.scores import Classes, Noise
+from tests.qdq_builder import Builder, normal
 
 IMAGES = demo.load()
 X, LABELS = IMAGES.test[:100], IMAGES.labels[:100]
@@ -134,3 +135,22 @@ def test_a_shared_infinity_is_no_error_but_another_shape_is_not_comparable():
     assert noise.sqnr == pytest.approx(20)
     noise.add(np.ones(2), np.ones(3))
     assert math.isnan(noise.sqnr)
+
+
+def test_a_dynamic_model_has_a_layer_for_each_fc_and_blames_the_right_one():
+    b = Builder()
+    x = b.input(["n", 5, 64])
+    for seed, name in enumerate(["first", "outliers", "last"]):
+        weights = normal(64, 64, seed=seed) / 8
+        if name == "outliers":  # One huge weight, for an input that is always 0, coarsens all the others.
+            weights[0] = 100
+        bias = normal(64) - np.float32(1000) * (np.arange(64) == 0)
+        x = b.node("Relu", b.node("Add", b.node("MatMul", x, weights, name=name), bias.astype(np.float32)))
+    model = b.model(x)
+    int8 = qk.quantize(model, mode="dynamic", effort="fast")
+    result = qk.compare(model, int8, normal(4, 5, 64))
+    assert [layer.node for layer in result.layers[:3]] == ["first", "outliers", "last"]
+    assert min(result.layers, key=lambda layer: layer.own_sqnr).node == "outliers"
+    assert not any("--min-agreement" in line for line in result.advice)
+    with pytest.raises(qk.ModelError, match="float model first"):
+        qk.compare(int8, model, normal(4, 5, 64))
