@@ -11,7 +11,6 @@ from __future__ import annotations
 import argparse
 import itertools
 import os
-import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,6 +21,8 @@ import numpy as np
 import ocr_pictures
 import onnx
 from numpy.typing import NDArray
+from speed_race import Contender, race
+from speed_worker import quantize_with_onnxruntime
 
 import quantkit as qk
 from quantkit.graph.float_engine import onnxruntime
@@ -73,25 +74,22 @@ TASKS = {
 
 def make_files(name: str, options: argparse.Namespace) -> dict[str, Path]:
     """Each tool's file. Those in the cache are kept; delete one to make it again."""
-    source, pictures = options.models / f"{name}.onnx", options.cache / f"{name}.pictures.npy"
+    source, task = options.models / f"{name}.onnx", TASKS[name]
     files = {
         FLOAT: source,
         PEER: options.cache / f"{name}.ort.onnx",
         OURS: options.cache / f"{name}.int8.onnx",
     }
-    np.save(pictures, TASKS[name].pictures(TASKS[name].calibration, "calibration"))
     if not files[OURS].exists():
-        model = qk.quantize(source, np.load(pictures), effort=options.effort)
+        model = qk.quantize(source, task.pictures(task.calibration, "calibration"), effort=options.effort)
         print(f"{name}\n{model.report}", file=sys.stderr)
         model.save(files[OURS])
     if options.peers and not files[PEER].exists():
         # Its quantizer finds no weights in Constant nodes, and needs opset 13 to scale them by channel.
         prepared = options.cache / f"{name}.prepared.onnx"
         onnx.save(with_initializers(onnx.version_converter.convert_version(onnx.load(source), 13)), prepared)
-        worker = Path(__file__).with_name("speed_worker.py")
-        subprocess.run(
-            [sys.executable, worker, "quantize_with_onnxruntime", prepared, pictures, files[PEER]], check=True
-        )
+        samples = {"x": task.pictures(task.calibration, "calibration")}
+        quantize_with_onnxruntime(str(prepared), samples, str(files[PEER]), "cnn")
     return files if options.peers else {label: path for label, path in files.items() if label != PEER}
 
 
@@ -124,17 +122,13 @@ def show_accuracy(name: str, files: dict[str, Path], options: argparse.Namespace
 
 
 def show_speed(name: str, files: dict[str, Path], options: argparse.Namespace) -> None:
-    from speed_race import Contender, race
-
-    pictures = options.cache / f"{name}.pictures.npy"
+    feeds = {"x": TASKS[name].pictures(1, options.split)}
     for threads in (1, 2):
         contenders = {
-            label: Contender(
-                "quantkit:native" if label == OURS else "onnxruntime", path, pictures, threads=threads
-            )
+            label: Contender("quantkit:native" if label == OURS else "onnxruntime", path, feeds, threads)
             for label, path in files.items()
         }
-        times = {label: result.seconds for label, result in race(contenders, options.rounds, 0.15).items()}
+        times = race(contenders, options.rounds, 0.15)
         headings = (f"{name}, {threads} thread{'s' * (threads > 1)}", "run", "ratio")
         rows = ((label, milliseconds(time), f"{time / times[OURS]:.2f}") for label, time in times.items())
         print(f"\n{columns(headings, rows, right=headings[1:])}", flush=True)

@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from onnx.helper import make_tensor_value_info
 
 from tests.quantizer.networks import error, in_onnxruntime, in_quantkit, quantize
 from tests.quantizer.random_graphs import random_network
@@ -32,13 +33,29 @@ def case(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_reference_agrees_with_onnxruntime_and_is_near_to_float(seed):
+def test_the_result_is_near_to_float_and_explained(seed):
     model, quantized, x, reference = case(seed)
+    assert error(reference, in_onnxruntime(model, x)) < 0.15
     assert all(node.reason for node in quantized.report.nodes if node.status != "int8")
-    rounding = error(reference, in_onnxruntime(model, x))
-    assert rounding < 0.15
-    # ONNX Runtime computes in float between the roundings, so a value at a tie may go the other way.
-    assert error(reference, in_onnxruntime(quantized, x)) < rounding / 2 + 1e-4
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_onnxruntime_agrees_from_each_rounding_to_the_next(seed):
+    """It computes in float, so a tie may go the other way. Giving it our integers stops that spreading."""
+    _, quantized, x, reference = case(seed)
+    graph = (proto := quantized.to_onnx()).graph
+    roundings = [node for node in graph.node if node.op_type == "QuantizeLinear"]
+    element = {tensor.name: tensor.data_type for tensor in graph.initializer}
+    graph.output.extend(make_tensor_value_info(q.output[0], element[q.input[2]], None) for q in roundings)
+    count = len(reference)
+    ours = in_quantkit(proto, x, "reference")[count:]
+    for node, value in zip(roundings, graph.output[count:], strict=True):
+        graph.input.append(value)
+        node.output[0] = value.name = f"{value.name}_theirs"
+    theirs = in_onnxruntime(proto, dict(zip((value.name for value in graph.input), [x, *ours], strict=True)))
+    assert error(theirs[:count], reference) < 1e-3
+    for mine, other in zip(ours, theirs[count:], strict=True):
+        assert np.abs(mine.astype(int) - other).max() <= 1
 
 
 @pytest.mark.parametrize("seed", SEEDS)
