@@ -190,17 +190,23 @@ kernels:
   - id: onednn.conv
     op: conv
     dtypes: *both
-    where:
+    where: &onednn_conv
       <<: &onednn_weighted
         accumulator_bound: *fits_int32
         weights: {in: [int8], reason: oneDNN's convolution takes only int8 weights}
         weight_zero_point: {in: [false], reason: oneDNN's convolution takes no zero point for weights}
-        <<: &plain_epilogue
-          output: {in: [uint8, int8, float32], reason: &unwritten no kernel is written for it yet}
-          residual: {in: [none, uint8, int8], reason: *unwritten}
-          gate: {in: [none], reason: *unwritten}
+        gate:
+          in: [none, hard_swish]
+          reason: oneDNN's GELU gives other bytes, and its post-ops cannot fuse the polynomial's multiply-adds
       spatial_dims: &onednn_rank {min: 1, max: 3, reason: oneDNN takes one to three spatial axes}
+  - id: onednn.conv_transpose
+    op: conv_transpose
+    dtypes: *both
+    where:
+      <<: *onednn_conv
+      residual: &unsplit_residual {in: [none], reason: the kernel computes its outputs in another order than a residual has}
   - {id: onednn.fc, op: fc, dtypes: *both, where: *onednn_weighted}
+  - {id: onednn.matmul, op: matmul, dtypes: *both}
   - id: onednn.max_pool
     op: max_pool
     dtypes: *both
@@ -215,6 +221,7 @@ kernels:
       output: {in: [uint8, int8], reason: oneDNN's integer pooling cannot write float32}
   - {id: onednn.add, op: add, dtypes: *both}
   - {id: onednn.concat, op: concat, dtypes: *both}
+  - {id: onednn.slice, op: slice, dtypes: *all}
   - {id: onednn.quantize, op: quantize, dtypes: *both}
   - {id: onednn.dequantize, op: dequantize, dtypes: *both}
   - {id: onednn.requantize, op: requantize, dtypes: *both}
@@ -224,57 +231,68 @@ kernels:
     dtypes: *both
     where:
       <<: &cuda_conv
-        <<: *plain_epilogue
         accumulator_bound: *fits_int32
-        spatial_dims: &cuda_three_axes
-          max: 3
-          reason: the CUDA kernels address at most three spatial axes
-      grouping:
-        in: [depthwise]
-        reason: each thread keeps to its own channels
+        spatial_dims: &cuda_three_axes {max: 3, reason: the CUDA kernels address at most three spatial axes}
+      grouping: {in: [depthwise], reason: each thread keeps to its own channels}
   - {id: cuda.conv.mma, op: conv, dtypes: *both, requires: [sm_80], where: *cuda_conv}
   - {id: cuda.conv.dp4a, op: conv, dtypes: *both, where: *cuda_conv}
-  - {id: cuda.fc.mma, op: fc, dtypes: *both, requires: [sm_80], where: &cuda_fc {<<: *plain_epilogue, accumulator_bound: *fits_int32}}
-  - {id: cuda.fc.dp4a, op: fc, dtypes: *both, where: *cuda_fc}
+  - id: cuda.conv_transpose.mma
+    op: conv_transpose
+    dtypes: *both
+    requires: [sm_80]
+    where: &cuda_conv_transpose {<<: *cuda_conv, residual: *unsplit_residual}
+  - {id: cuda.conv_transpose.dp4a, op: conv_transpose, dtypes: *both, where: *cuda_conv_transpose}
+  - {id: cuda.fc.mma, op: fc, dtypes: *both, requires: [sm_80], where: {accumulator_bound: *fits_int32}}
+  - {id: cuda.fc.dp4a, op: fc, dtypes: *both, where: {accumulator_bound: *fits_int32}}
+  - {id: cuda.matmul.mma, op: matmul, dtypes: *both, requires: [sm_80]}
+  - {id: cuda.matmul.dp4a, op: matmul, dtypes: *both}
+  - {id: cuda.matmul.float, op: matmul, dtypes: *real, tolerance: 1.0e-6}
   - {id: cuda.max_pool, op: max_pool, dtypes: *both, where: {spatial_dims: *cuda_three_axes}}
   - {id: cuda.avg_pool, op: avg_pool, dtypes: *both, where: {spatial_dims: *cuda_three_axes}}
   - {id: cuda.add, op: add, dtypes: *both}
+  - {id: cuda.mul, op: mul, dtypes: *both}
+  - {id: cuda.lookup, op: lookup, dtypes: *both}
+  - {id: cuda.resize, op: resize, dtypes: *both, where: {spatial_dims: *cuda_three_axes}}
   - {id: cuda.concat, op: concat, dtypes: *both}
+  - {id: cuda.pad, op: pad, dtypes: *both}
+  - {id: cuda.slice, op: slice, dtypes: *all}
+  - {id: cuda.gather, op: gather, dtypes: *both}
   - {id: cuda.quantize, op: quantize, dtypes: *both}
   - {id: cuda.dequantize, op: dequantize, dtypes: *both}
   - {id: cuda.requantize, op: requantize, dtypes: *both}
   - {id: cuda.compare, op: compare, dtypes: *both}
+  - {id: cuda.softmax, op: softmax, dtypes: *real, tolerance: 1.0e-6}
+  - {id: cuda.layer_norm, op: layer_norm, dtypes: *real, tolerance: 2.0e-6}
+  - {id: cuda.gate, op: gate, dtypes: *real, tolerance: 1.0e-4}
+  - {id: cuda.arithmetic, op: arithmetic, dtypes: *real, tolerance: 6.0e-8}
+  - {id: cuda.reduce, op: reduce, dtypes: *real}
 
 # Every cell without a kernel, and why.
 gaps:
-  - {backend: onednn, op: conv_transpose, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: matmul, dtypes: *all, reason: *unwritten}
-  - {backend: onednn, op: mul, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: lookup, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: resize, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: pad, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: slice, dtypes: *all, reason: *unwritten}
-  - {backend: onednn, op: gather, dtypes: *both, reason: *unwritten}
-  - {backend: onednn, op: softmax, dtypes: *real, reason: *unwritten}
-  - {backend: onednn, op: layer_norm, dtypes: *real, reason: *unwritten}
-  - {backend: onednn, op: gate, dtypes: *real, reason: *unwritten}
-  - {backend: onednn, op: arithmetic, dtypes: *real, reason: *unwritten}
-  - {backend: onednn, op: reduce, dtypes: *real, reason: *unwritten}
+  - backend: onednn
+    op: matmul
+    dtypes: *real
+    reason: &other_order oneDNN adds floats in an order of its own, which gives other bytes
+  - backend: onednn
+    op: mul
+    dtypes: *both
+    reason: oneDNN's binary primitive takes no zero points, so both inputs would have to become floats first
+  - {backend: onednn, op: lookup, dtypes: *both, reason: &no_primitive oneDNN has no such primitive}
+  - backend: onednn
+    op: resize
+    dtypes: *both
+    reason: oneDNN's resampling has coordinates and rounding of its own, which give other bytes
+  - {backend: onednn, op: pad, dtypes: *both, reason: *no_primitive}
+  - {backend: onednn, op: gather, dtypes: *both, reason: *no_primitive}
   - {backend: onednn, op: compare, dtypes: *both, reason: oneDNN has no boolean tensors}
-
-  - {backend: cuda, op: conv_transpose, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: matmul, dtypes: *all, reason: *unwritten}
-  - {backend: cuda, op: mul, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: lookup, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: resize, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: pad, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: slice, dtypes: *all, reason: *unwritten}
-  - {backend: cuda, op: gather, dtypes: *both, reason: *unwritten}
-  - {backend: cuda, op: softmax, dtypes: *real, reason: *unwritten}
-  - {backend: cuda, op: layer_norm, dtypes: *real, reason: *unwritten}
-  - {backend: cuda, op: gate, dtypes: *real, reason: *unwritten}
-  - {backend: cuda, op: arithmetic, dtypes: *real, reason: *unwritten}
-  - {backend: cuda, op: reduce, dtypes: *real, reason: *unwritten}
+  - {backend: onednn, op: softmax, dtypes: *real, reason: *other_order}
+  - {backend: onednn, op: layer_norm, dtypes: *real, reason: *other_order}
+  - {backend: onednn, op: gate, dtypes: *real, reason: oneDNN's own hard-swish and GELU give other bytes}
+  - backend: onednn
+    op: arithmetic
+    dtypes: *real
+    reason: oneDNN has fast code for only some ways to broadcast, and its minimum and maximum can lose a NaN
+  - {backend: onednn, op: reduce, dtypes: *real, reason: oneDNN's minimum and maximum can lose a NaN}
 
 # Other runtimes that `quantize` can write for. A row is a QDQ pattern that the runtime keeps in int8.
 targets:

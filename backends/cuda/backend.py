@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.backends.cuda import elementwise, pooling, weighted
+from quantkit.backends.cuda import elementwise, matmul, movement, pooling, resize, rows, weighted
 from quantkit.backends.cuda.device import Device, Entry
 from quantkit.backends.cuda.plan import Launch, Launches, Plan, Step
-from quantkit.backends.cuda.tensors import VECTOR_BYTES, Buffer, Tensor, inverse, memory_order
+from quantkit.backends.cuda.tensors import VECTOR_BYTES, Buffer, Tensor
 from quantkit.backends.interface import Allocator, Array, Backend, Call, Program, Segment, blame
 from quantkit.backends.memory import CACHED_SHAPES
 from quantkit.backends.operators import Shape
+from quantkit.backends.strided import inverse, order_of
 from quantkit.backends.views import Reshape, Transpose
 from quantkit.errors import KernelError, QuantkitError
 
@@ -30,23 +31,39 @@ class Kernel(NamedTuple):
     entries: Collection[Entry]
 
 
-COPIES = (elementwise.COPY_BYTES, elementwise.COPY_WORDS)
+COPIES = tuple(elementwise.COPY.values())
 _MMA = Kernel(partial(weighted.gemm, weighted.MMA), weighted.MMA.values())
 _DP4A = Kernel(partial(weighted.gemm, weighted.DP4A), weighted.DP4A.values())
 KERNELS = {
     "cuda.conv.depthwise": Kernel(weighted.depthwise, weighted.DEPTHWISE.values()),
     "cuda.conv.mma": _MMA,
     "cuda.conv.dp4a": _DP4A,
+    "cuda.conv_transpose.mma": Kernel(partial(weighted.conv_transpose, weighted.MMA), _MMA.entries),
+    "cuda.conv_transpose.dp4a": Kernel(partial(weighted.conv_transpose, weighted.DP4A), _DP4A.entries),
     "cuda.fc.mma": _MMA,
     "cuda.fc.dp4a": _DP4A,
+    "cuda.matmul.mma": Kernel(partial(matmul.matmul, matmul.MMA), [matmul.MMA]),
+    "cuda.matmul.dp4a": Kernel(partial(matmul.matmul, matmul.DP4A), [matmul.DP4A]),
+    "cuda.matmul.float": Kernel(partial(matmul.matmul, matmul.FLOAT), [matmul.FLOAT]),
     "cuda.max_pool": Kernel(pooling.max_pool, pooling.MAX_POOL),
     "cuda.avg_pool": Kernel(pooling.avg_pool, pooling.AVG_POOL),
     "cuda.add": Kernel(elementwise.add, [elementwise.ADD]),
-    "cuda.concat": Kernel(elementwise.concat, [elementwise.REQUANTIZE]),
+    "cuda.mul": Kernel(elementwise.mul, [elementwise.MUL]),
+    "cuda.lookup": Kernel(elementwise.lookup, elementwise.LOOKUP.values()),
+    "cuda.resize": Kernel(resize.resize, [resize.RESIZE]),
+    "cuda.concat": Kernel(movement.concat, [elementwise.REQUANTIZE]),
+    "cuda.pad": Kernel(movement.pad, []),
+    "cuda.slice": Kernel(movement.slice_, []),
+    "cuda.gather": Kernel(rows.gather, [rows.GATHER]),
     "cuda.quantize": Kernel(elementwise.quantize, [elementwise.QUANTIZE]),
     "cuda.dequantize": Kernel(elementwise.dequantize, [elementwise.DEQUANTIZE]),
     "cuda.requantize": Kernel(elementwise.requantize, [elementwise.REQUANTIZE]),
     "cuda.compare": Kernel(elementwise.compare, [elementwise.COMPARE]),
+    "cuda.softmax": Kernel(rows.softmax, [rows.SOFTMAX]),
+    "cuda.layer_norm": Kernel(rows.layer_norm, [rows.LAYER_NORM]),
+    "cuda.gate": Kernel(elementwise.gate, [elementwise.GATE]),
+    "cuda.arithmetic": Kernel(elementwise.arithmetic, [elementwise.ARITHMETIC]),
+    "cuda.reduce": Kernel(rows.reduce, [rows.REDUCE]),
 }
 
 
@@ -68,9 +85,8 @@ class CudaBackend(Backend):
         plan_for = lru_cache(CACHED_SHAPES)(partial(_plan, segment.without_weights(), steps))
 
         def run(inputs: Sequence[Array], empty: Allocator = np.empty) -> list[Array]:
-            plan = plan_for(tuple(map(_Layout.of, inputs)))
             with self._working("run the model"):
-                return plan.run(self.device, inputs)
+                return plan_for(tuple(map(_Layout.of, inputs))).run(self.device, inputs)
 
         return run
 
@@ -80,7 +96,7 @@ class CudaBackend(Backend):
                 return self.device.adopt(array)
             # Copies go in memory order, so that neither side transposes and the layout survives.
             host = np.asarray(array)
-            order = memory_order(host.strides)
+            order = order_of(host.shape, host.strides)
             return self.device.upload(np.asarray(host.transpose(order), order="C")).transpose(inverse(order))
 
     def to_host(self, array: Array) -> NDArray[Any]:
@@ -88,7 +104,7 @@ class CudaBackend(Backend):
             return np.asarray(array)
         with self._working("return a result"):
             array = self.device.adopt(array)
-            order = memory_order(array.strides)
+            order = order_of(array.shape, array.strides)
             return self.device.download(array.transpose(order)).transpose(inverse(order))
 
     def copy(self, array: Array) -> Array:
@@ -100,7 +116,7 @@ class CudaBackend(Backend):
             case Transpose(perm=perm):
                 return lambda launches, inputs, shape: inputs[0].transpose(perm)
             case Reshape():
-                return lambda launches, inputs, shape: elementwise.dense(launches, inputs[0]).reshape(shape)
+                return movement.reshape
         assert call.kernel is not None
         with blame(call, self.name):
             return KERNELS[call.kernel].prepare(self.device, call.op)
@@ -147,8 +163,8 @@ def _plan(segment: Segment, steps: Sequence[Step], layouts: Sequence[_Layout]) -
         with blame(call, "cuda"):
             out = step(launches, [tensors[name] for name in call.inputs], shapes[call.output])
             if call.output in segment.outputs:
-                if out.buffer in taken:  # A view of an input or of another output.
-                    out = elementwise.copy_into(launches, Tensor.empty(out.shape, out.dtype, out.order), out)
+                if out.buffer in taken or not out.fills_buffer:
+                    out = elementwise.copy_into(launches, Tensor.new(out.dtype, out.shape, out.order), out)
                 taken.add(out.buffer)
         tensors[call.output] = out
         sequence += [(call, launch) for launch in launches]

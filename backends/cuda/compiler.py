@@ -23,6 +23,7 @@ OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--fmad=false",
 
 class Compiled(NamedTuple):
     binary: bytes
+    ptx: bytes
     log: str
 
 
@@ -38,7 +39,7 @@ def source_hash() -> str:
 
 
 def compile_source(name: str, target: str, options: Sequence[str] = ()) -> Compiled:
-    """Machine code for a target like sm_80, or PTX for one like compute_80."""
+    """The binary is machine code for a target like sm_80, or PTX for one like compute_80."""
     from cupy.cuda import nvrtc
 
     headers = {
@@ -47,8 +48,9 @@ def compile_source(name: str, target: str, options: Sequence[str] = ()) -> Compi
     program = nvrtc.createProgram(sources()[name], name, list(headers.values()), list(headers))
     try:
         nvrtc.compileProgram(program, [*OPTIONS, f"--gpu-architecture={target}", *options])
-        binary = nvrtc.getCUBIN(program) if target.startswith("sm_") else nvrtc.getPTX(program)
-        return Compiled(binary, nvrtc.getProgramLog(program))
+        ptx = nvrtc.getPTX(program)
+        binary = nvrtc.getCUBIN(program) if target.startswith("sm_") else ptx
+        return Compiled(binary, ptx, nvrtc.getProgramLog(program))
     except nvrtc.NVRTCError as error:
         message = f"NVRTC cannot compile {name} for {target}: {error}\n{nvrtc.getProgramLog(program)}"
         raise KernelError(message, backend="cuda") from error

@@ -18,12 +18,14 @@ NARROW_TAP, WIDE_TAP = 4, 16
 
 
 class Packed(NamedTuple):
-    """The kernel sees `groups` groups of `group_inputs` channels each, padding included."""
+    """The kernel sees `groups` groups of `group_inputs` channels each, padding included.
+
+    `per_column` holds the bias and the multipliers, and then a gate's gain and shift.
+    """
 
     weights: NDArray[np.int8]
     taps: NDArray[np.int32]
-    bias: NDArray[np.int32]
-    multipliers: NDArray[np.float32]
+    per_column: list[NDArray[Any]]
     groups: int
     group_inputs: int
     tap_bytes: int
@@ -45,11 +47,11 @@ def pack_gemm(op: Weighted, window: Window, groups: int) -> Packed:
     # Surplus taps meet zero weights. The kernel looks one step ahead.
     taps = _pad(taps, 0, (steps + 1) * STEP_BYTES // tap_bytes).astype(np.int32)
 
-    bias, multipliers = (
+    per_column = [
         _pad(values.reshape(groups, outputs), 1, SMALL_TILE).ravel() for values in _epilogue(op, weights)
-    )
+    ]
     by_step = matrix.reshape(-1, steps, STEP_BYTES).swapaxes(0, 1)
-    return Packed(by_step, taps, bias, multipliers, groups, inputs, tap_bytes)
+    return Packed(by_step, taps, per_column, groups, inputs, tap_bytes)
 
 
 def pack_depthwise(op: Conv) -> Packed:
@@ -57,9 +59,9 @@ def pack_depthwise(op: Conv) -> Packed:
     weights, shifts = _int8_terms(op, op.window)
     matrix = _pad(_pad(weights[:, :, 0], 0, NARROW_TAP), 1, 4)
     taps = _pad(_pad(shifts, 0, 4), 1, 4).astype(np.int32)
-    bias, multipliers = (_pad(values, 0, NARROW_TAP) for values in _epilogue(op, weights))
+    per_column = [_pad(values, 0, NARROW_TAP) for values in _epilogue(op, weights)]
     by_step = matrix.reshape(len(matrix), -1, 4).swapaxes(0, 1)
-    return Packed(by_step, taps, bias, multipliers, 1, len(matrix), _tap_bytes(len(matrix)))
+    return Packed(by_step, taps, per_column, 1, len(matrix), _tap_bytes(len(matrix)))
 
 
 def _int8_terms(op: Weighted, window: Window) -> tuple[NDArray[np.int8], NDArray[np.int64]]:
@@ -88,10 +90,12 @@ def _merge_groups(weights: NDArray[np.int8]) -> NDArray[np.int8]:
     return merged.reshape(groups // joined, joined * outputs, positions, joined * inputs)
 
 
-def _epilogue(op: Weighted, weights: NDArray[np.int8]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Bias and multipliers. Kernels sum x * w, so the bias takes over the term of x's zero point."""
+def _epilogue(op: Weighted, weights: NDArray[np.int8]) -> list[NDArray[Any]]:
+    # Kernels sum x * w, so the bias takes over the term of x's zero point.
     sums = weights.reshape(op.out_channels, -1).sum(axis=1, dtype=np.int64)
-    return (op.bias - int(op.x.zero_point) * sums).astype(np.int32), op.multipliers
+    bias = (op.bias - int(op.x.zero_point) * sums).astype(np.int32)
+    gate = op.gate.in_steps_of(op.out) if op.gate else ()
+    return [bias, op.multipliers, *(np.broadcast_to(values, op.out_channels) for values in gate)]
 
 
 def _tap_bytes(channels: int) -> int:

@@ -14,16 +14,25 @@ from numpy.typing import NDArray
 
 from quantkit.backends.cuda.device import Device, Entry
 from quantkit.backends.cuda.structs import pack
-from quantkit.backends.cuda.tensors import Buffer, Tensor, inverse
+from quantkit.backends.cuda.tensors import Buffer, Tensor
 from quantkit.backends.interface import Array, Call, blame
 from quantkit.backends.memory import Lifetime, assign_offsets
 from quantkit.backends.operators import Shape
+from quantkit.backends.strided import dense_strides, inverse
+
+
+class Alarm(NamedTuple):
+    """How a kernel refuses its data: it sets `flag`, an int32, and the run then raises `error()`."""
+
+    flag: Tensor
+    error: Callable[[], Exception]
 
 
 class Launch(NamedTuple):
     entry: Entry
     blocks: int
     arguments: Any
+    alarm: Alarm | None = None
 
 
 Launches = list[Launch]
@@ -34,9 +43,8 @@ Step = Callable[[Launches, Sequence[Tensor], Shape], Tensor]
 
 def constant(device: Device, array: NDArray[Any]) -> Tensor:
     """Uploads now, and keeps the copy for as long as the tensor lives."""
-    dense = Tensor.empty(array.shape, array.dtype.name)
     buffer = Buffer(constant=device.upload(np.asarray(array, order="C")))
-    return Tensor(buffer, dense.dtype, dense.shape, dense.strides)
+    return Tensor(buffer, array.dtype.name, array.shape, dense_strides(array.shape))
 
 
 class Plan:
@@ -47,11 +55,13 @@ class Plan:
     ) -> None:
         self._outputs = [(out.transpose(out.order).shape, out.dtype, inverse(out.order)) for out in outputs]
         packed = [pack(launch.arguments) for _, launch in launches]
+        self._alarms = [(call, launch.alarm) for call, launch in launches if launch.alarm]
 
-        # A pointer is an offset from one of a run's bases: its inputs, its outputs, its arena, or zero.
+        # A pointer is an offset from a base: a run's inputs, outputs, arena or alarm flags, or zero.
         homes = {tensor.buffer: (base, 0) for base, tensor in enumerate([*inputs, *outputs])}
         assert len(homes) == len(inputs) + len(outputs)
-        arena, zero = len(homes), len(homes) + 1
+        arena, flags, zero = range(len(homes), len(homes) + 3)
+        homes |= {alarm.flag.buffer: (flags, 4 * index) for index, (_, alarm) in enumerate(self._alarms)}
         lifetimes: dict[Buffer, Lifetime] = {}
         for index, (_, pointers) in enumerate(packed):
             for buffer in (tensor.buffer for tensor in pointers.values()):
@@ -82,9 +92,14 @@ class Plan:
     def run(self, device: Device, inputs: Sequence[Array]) -> list[Array]:
         outputs = [device.allocate(shape, dtype).transpose(axes) for shape, dtype, axes in self._outputs]
         arena = device.allocate((self._arena_size,), "uint8")
-        addresses = np.array([*(array.data.ptr for array in (*inputs, *outputs, arena)), 0], np.int64)
+        flags = device.upload(np.zeros(len(self._alarms), np.int32)) if self._alarms else arena
+        addresses = np.array([*(array.data.ptr for array in (*inputs, *outputs, arena, flags)), 0], np.int64)
         words = self._words + addresses[self._bases]
         for call, launch, span, struct in self._launches:
             with blame(call, "cuda"):
                 device.launch(launch.entry, launch.blocks, words[span].view(struct))
+        for index in np.flatnonzero(device.download(flags)) if self._alarms else ():
+            call, alarm = self._alarms[index]
+            with blame(call, "cuda"):
+                raise alarm.error()
         return outputs

@@ -10,9 +10,10 @@ from quantkit.backends.cuda.device import Device, Entry
 from quantkit.backends.cuda.elementwise import dense
 from quantkit.backends.cuda.plan import Launch, Launches, Step
 from quantkit.backends.cuda.structs import Decoder, Encoder, Geometry, Point, ceil_div, flip_of
-from quantkit.backends.cuda.tensors import Tensor, channels_last
+from quantkit.backends.cuda.tensors import Tensor
 from quantkit.backends.encoding import FLOAT
 from quantkit.backends.operators import AvgPool, MaxPool, Shape
+from quantkit.backends.strided import channels_last
 
 
 class PoolArguments(NamedTuple):
@@ -58,7 +59,7 @@ def _step(
         geometry = Geometry.of(axes, batch=shape[0], channels=shape[1])
         arguments = PoolArguments(
             x=dense(launches, inputs[0], order),
-            out=Tensor.empty(shape, op.out_dtype, order),
+            out=Tensor.new(op.out_dtype, shape, order),
             geometry=geometry,
             kernel=Point.of([axis.kernel for axis in axes], 1),
             dilation=Point.of([axis.dilation for axis in axes], 1),

@@ -17,9 +17,13 @@ from numpy.typing import NDArray
 
 from quantkit.backends.cuda.tensors import Tensor
 from quantkit.backends.encoding import NO_CLIP, Clip, Encoding
+from quantkit.backends.gate import CURVES, Gate
 from quantkit.backends.window import Axis
 
 POINTER = np.dtype(np.int64)
+
+_BYTES, _CLIPPED_FLOATS, _FLOATS = range(3)
+_CURVE_TERMS = 9
 
 
 class Decoder(NamedTuple):
@@ -33,14 +37,26 @@ class Decoder(NamedTuple):
 
 
 class Encoder(NamedTuple):
-    is_float: int
+    storage: int
     zero_point: int
     low: float
     high: float
 
     @staticmethod
     def of(out: Encoding, clip: Clip = NO_CLIP) -> Encoder:
-        return Encoder(out.is_float, int(out.zero_point), *out.bounds(clip))
+        storage = _BYTES if not out.is_float else _FLOATS if clip == NO_CLIP else _CLIPPED_FLOATS
+        return Encoder(storage, int(out.zero_point), *out.bounds(clip))
+
+
+class Curve(NamedTuple):
+    limit: float
+    coefficients: tuple[float, float, float, float, float, float, float, float, float]
+
+    @staticmethod
+    def of(gate: Gate | None) -> Curve:
+        limit, coefficients = CURVES[gate.curve] if gate else (0, ())
+        padded: Any = (*(0,) * (_CURVE_TERMS - len(coefficients)), *coefficients)
+        return Curve(limit, padded)
 
 
 class Point(NamedTuple):
@@ -90,7 +106,7 @@ def layout(kind: Any) -> np.dtype[Any]:
     if kind in (Tensor, Tensor | None):
         return POINTER
     if get_origin(kind) is tuple:
-        return np.dtype((np.int32, len(get_args(kind))))
+        return np.dtype((layout(get_args(kind)[0]), len(get_args(kind))))
     return np.dtype([(name, layout(hint)) for name, hint in get_type_hints(kind).items()], align=True)
 
 

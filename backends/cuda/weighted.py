@@ -1,4 +1,4 @@
-"""Launches of conv and fc: kernels/gemm_*.cu and kernels/depthwise.cu."""
+"""Launches of conv, conv_transpose and fc: kernels/gemm_*.cu and kernels/depthwise.cu."""
 
 from __future__ import annotations
 
@@ -12,15 +12,18 @@ from quantkit.backends.cuda.device import Device, Entry
 from quantkit.backends.cuda.elementwise import copy_into, dense
 from quantkit.backends.cuda.packing import NARROW_TAP, SMALL_TILE, WIDE_TAP, Packed, pack_depthwise, pack_gemm
 from quantkit.backends.cuda.plan import Launch, Launches, Step, constant
-from quantkit.backends.cuda.structs import Decoder, Encoder, Geometry, ceil_div
-from quantkit.backends.cuda.tensors import Order, Tensor, channels_last
+from quantkit.backends.cuda.structs import Curve, Decoder, Encoder, Geometry, ceil_div
+from quantkit.backends.cuda.tensors import Tensor
 from quantkit.backends.encoding import INTEGER_RANGES
-from quantkit.backends.operators import Conv, Fc, Shape, Weighted
+from quantkit.backends.operators import Conv, ConvTranspose, Fc, Shape, Weighted
+from quantkit.backends.strided import Order, channels_last, row_major
+from quantkit.backends.subpixel import Subpixel
 from quantkit.backends.window import Window
 
 _LARGE_TILE = 128
 _DEPTHWISE_THREAD_PIXELS = 2
 _POINTWISE = Window((1,), (1,), (1,), ((0, 0),))
+_RESCALE, _KEEP_ACCUMULATOR, _ADD_BYTES, _ADD_FLOATS, _GATE = range(5)
 
 
 class Image(NamedTuple):
@@ -31,13 +34,17 @@ class Image(NamedTuple):
 
 
 class Epilogue(NamedTuple):
+    task: int
+    channels: int
     out: Tensor
-    residual: Tensor | None
     bias: Tensor
     multipliers: Tensor
+    residual: Tensor | None
+    gain: Tensor | None
+    shift: Tensor | None
     residual_decoder: Decoder
+    curve: Curve
     encoder: Encoder
-    channels: int
 
 
 class GemmArguments(NamedTuple):
@@ -81,51 +88,55 @@ DEPTHWISE = {
 }
 
 
+def _task(op: Weighted) -> int:
+    if op.residual:
+        return _ADD_FLOATS if op.residual.is_float else _ADD_BYTES
+    return _GATE if op.gate else _KEEP_ACCUMULATOR if op.out_dtype == "int32" else _RESCALE
+
+
 class _Layer:
-    """A layer's constants on the card. It keeps no `op`, so that the host can free the weights."""
+    """A layer's constants on the card. Its `op` has no weights, so that the host can free them."""
 
     def __init__(self, device: Device, op: Weighted, packed: Packed) -> None:
+        self.op = op.without_weights()
         self.groups, self.group_inputs, self.tap_bytes = packed.groups, packed.group_inputs, packed.tap_bytes
         self.weights = constant(device, packed.weights)
-        self.dtype, self.out_channels, self._out_dtype = op.dtype, op.out_channels, op.out_dtype
-        self._window = op.window if isinstance(op, Conv) else None
-        self._residual_decoder = Decoder.of(op.residual, op.out) if op.residual else Decoder(0, 0, 0)
-        self._encoder = Encoder.of(op.out, op.clip)
         self._taps = constant(device, packed.taps)
-        self._bias = constant(device, packed.bias)
-        self._multipliers = constant(device, packed.multipliers)
+        self._per_column = [constant(device, values) for values in packed.per_column]
         self._padding = constant(device, np.full(WIDE_TAP, op.x.zero_point, op.dtype))
 
     def operands(self, launches: Launches, inputs: Sequence[Tensor], shape: Shape) -> tuple[Image, Epilogue]:
-        (x, *residual), rank = inputs, len(shape)
-        channels = self.groups * self.group_inputs
-        if self._window:
-            order, geometry = (
-                channels_last(rank),
-                Geometry.of(self._window.place(x.shape), shape[0], channels),
-            )
+        op, x, channels = self.op, inputs[0], self.groups * self.group_inputs
+        if isinstance(op, Conv):
+            order, geometry = channels_last(x.rank), Geometry.of(op.window.place(x.shape), shape[0], channels)
         else:  # An fc is a pointwise conv on one line of pixels.
             axes = _POINTWISE.place((1, channels, math.prod(shape[:-1])))
-            order, geometry = range(rank), Geometry.of(axes, 1, channels)
+            order, geometry = row_major(x.rank), Geometry.of(axes, 1, channels)
+        bias, multipliers, *gate = self._per_column
         epilogue = Epilogue(
-            out=Tensor.empty(shape, self._out_dtype, order),
-            residual=dense(launches, residual[0].broadcast_to(shape), order) if residual else None,
-            bias=self._bias,
-            multipliers=self._multipliers,
-            residual_decoder=self._residual_decoder,
-            encoder=self._encoder,
-            channels=self.out_channels,
+            task=_task(op),
+            channels=op.out_channels,
+            out=Tensor.new(op.out_dtype, shape, order),
+            bias=bias,
+            multipliers=multipliers,
+            residual=dense(launches, inputs[1].broadcast(shape), order) if op.residual else None,
+            gain=gate[0] if gate else None,
+            shift=gate[1] if gate else None,
+            residual_decoder=Decoder.of(op.residual or op.x, op.out),
+            curve=Curve.of(op.gate),
+            encoder=Encoder.of(op.out, op.clip),
         )
         return Image(self._pixels(launches, x, order), self._padding, self._taps, geometry), epilogue
 
     def _pixels(self, launches: Launches, x: Tensor, order: Order) -> Tensor:
         """`x` with its channels last, and every tap on an aligned address."""
-        x = x.transpose(order).split_last(self.groups)
-        if x.is_dense() and x.aligned and x.shape[-1] == self.group_inputs:
+        x = x.transpose(order)
+        x = x.reshape((*x.shape[:-1], self.groups, -1))
+        if x.dense(row_major(x.rank)) and x.aligned and x.shape[-1] == self.group_inputs:
             return x
         # The extra channels stay unwritten, since their weights are zero.
-        padded = Tensor.empty((*x.shape[:-1], self.group_inputs), x.dtype)
-        copy_into(launches, padded.narrow(len(x.shape) - 1, 0, x.shape[-1]), x)
+        padded = Tensor.new(x.dtype, (*x.shape[:-1], self.group_inputs))
+        copy_into(launches, padded.narrow(-1, 0, x.shape[-1]), x)
         return padded
 
 
@@ -147,8 +158,22 @@ def gemm(entries: GemmEntries, device: Device, op: Conv | Fc) -> Step:
         arguments = GemmArguments(
             image, layer.weights, epilogue, steps, columns, group_columns, group_outputs, layer.group_inputs
         )
-        launches.append(Launch(entries[layer.dtype, tile, layer.tap_bytes], blocks[tile], arguments))
+        launches.append(Launch(entries[layer.op.dtype, tile, layer.tap_bytes], blocks[tile], arguments))
         return epilogue.out
+
+    return step
+
+
+def conv_transpose(entries: GemmEntries, device: Device, op: ConvTranspose) -> Step:
+    subpixel = Subpixel(op)
+    convolve = gemm(entries, device, subpixel.conv(op))
+
+    def step(launches: Launches, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
+        phases = convolve(launches, inputs, subpixel.conv_shape(inputs[0].shape, shape))
+        canvas = Tensor.new(phases.dtype, subpixel.canvas_shape(phases.shape), channels_last(phases.rank))
+        source, target = subpixel.interleaving(phases, canvas)
+        copy_into(launches, target, source)
+        return subpixel.crop(canvas, shape)
 
     return step
 

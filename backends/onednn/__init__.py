@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from quantkit.backends.interface import Backend, Call, Segment, blame
-from quantkit.backends.onednn import convolution, elementwise, pooling
+from quantkit.backends.onednn import convolution, elementwise, matmul, pooling
 from quantkit.backends.onednn.builder import Kernel
 from quantkit.backends.onednn.library import library
 from quantkit.backends.onednn.program import OneDnnProgram
@@ -15,11 +15,14 @@ from quantkit.backends.views import Reshape, Transpose
 
 _KERNELS: dict[str, Callable[[Any], Kernel]] = {
     "onednn.conv": convolution.Convolution,
+    "onednn.conv_transpose": convolution.conv_transpose,
     "onednn.fc": convolution.fc,
+    "onednn.matmul": lambda op: partial(matmul.matmul, op),
     "onednn.add": convolution.add,
     "onednn.max_pool": lambda op: partial(pooling.max_pool, op),
     "onednn.avg_pool": lambda op: partial(pooling.avg_pool, op),
     "onednn.concat": lambda op: partial(elementwise.concat, op),
+    "onednn.slice": lambda op: partial(elementwise.slice_, op),
     "onednn.quantize": lambda op: partial(elementwise.quantize, op),
     "onednn.dequantize": lambda op: partial(elementwise.dequantize, op),
     "onednn.requantize": lambda op: partial(elementwise.requantize, op),

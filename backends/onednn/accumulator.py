@@ -3,7 +3,8 @@
 The rule is float32(dot + bias), rounded once. oneDNN computes float32(dot) + float32(bias), which is
 the same as long as both conversions are exact. Where one may not be, the sum is kept in two float32
 parts: a coarse one that is a multiple of `COARSE`, and a fine one within 2^24. Both are exact, so
-adding them at the end is the one rounding.
+adding them at the end is the one rounding. An int32 output allows none, so its parts are
+added as integers.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from quantkit.backends.encoding import INTEGER_RANGES
 from quantkit.backends.onednn.epilogue import held_zero
 from quantkit.backends.operators import Weighted
 
@@ -41,7 +43,8 @@ def exact_terms(op: Weighted) -> Terms:
     # A dot product that is too large to be exact does no harm if the output saturates either way.
     harmless = (np.abs(bias) + _unsaturated_range(op) <= _MAX_DOT) & (largest_dot < 2**31)
     weights = [op.weights] if ((largest_dot <= _MAX_DOT) | harmless).all() else _split(op.weights)
-    if len(weights) == 1 and (bias.astype(np.float32) == bias).all():
+    may_round = op.out_dtype != "int32" or op.accumulator_bound <= 2**24
+    if len(weights) == 1 and may_round and (bias.astype(np.float32) == bias).all():
         return Terms(weights, bias, None)
     fine = bias % COARSE
     return Terms(weights, fine, bias - fine)
@@ -49,7 +52,7 @@ def exact_terms(op: Weighted) -> Terms:
 
 def _unsaturated_range(op: Weighted) -> NDArray[np.float64]:
     """For each channel, a magnitude of the accumulator beyond which the output is sure to saturate."""
-    if op.out.is_float:
+    if op.out_dtype not in INTEGER_RANGES or op.gate or (op.residual and op.residual.is_float):
         return np.full(op.out_channels, np.inf)
     residual = abs(op.residual.multiplier_to(op.out)) if op.residual else 0
     with np.errstate(divide="ignore"):

@@ -9,8 +9,9 @@ from quantkit.backends.onednn import primitives
 from quantkit.backends.onednn.library import StatusError
 from quantkit.backends.onednn.primitives import Operand
 from quantkit.backends.onednn.steps import Copy, Fill, Step
-from quantkit.backends.onednn.tensors import Buffer, Order, Tensor, channels_last, row_major
+from quantkit.backends.onednn.tensors import Buffer, Tensor
 from quantkit.backends.operators import Shape
+from quantkit.backends.strided import Order, channels_last, row_major
 from quantkit.backends.window import Axis
 
 
@@ -33,7 +34,7 @@ class Builder:
         axes = [axis for axis in dst.order if dst.shape[axis] > 1]
         source, target = src.transpose(axes), dst.transpose(axes)
         step: Step = Copy(source, target)
-        if 0 < len(axes) <= primitives.MAX_RANK and all(source.strides):
+        if 0 < len(axes) <= primitives.MAX_RANK and min(source.strides) > 0:
             with suppress(StatusError):
                 reorder = primitives.reorder(Operand.of(source), Operand.of(target))
                 step = reorder if primitives.is_generated(reorder.implementation) else step

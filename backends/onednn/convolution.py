@@ -1,4 +1,4 @@
-"""conv, and the two ops that run as one: fc and add.
+"""conv, and the ops that run as one: conv_transpose, fc and add.
 
 The input's zero point is folded into the bias, so oneDNN never sees one; where padding must hold it,
 the input is padded beforehand. A residual is the sum post-op, which reads it from the destination.
@@ -17,12 +17,15 @@ from quantkit.backends.encoding import Encoding
 from quantkit.backends.onednn import primitives
 from quantkit.backends.onednn.accumulator import COARSE, exact_terms
 from quantkit.backends.onednn.builder import Builder, Kernel
-from quantkit.backends.onednn.elementwise import centered
+from quantkit.backends.onednn.elementwise import centered, hard_swish, rounded
 from quantkit.backends.onednn.epilogue import ROUND, held_zero, store, times
 from quantkit.backends.onednn.primitives import Algorithm, Binary, PostOp, Sum
-from quantkit.backends.onednn.tensors import Tensor, channels_last, held_as, row_major
+from quantkit.backends.onednn.steps import AddInto
+from quantkit.backends.onednn.tensors import Tensor, held_as
 from quantkit.backends.onednn.weights import Channels, Weights
-from quantkit.backends.operators import Add, Conv, Fc, Shape
+from quantkit.backends.operators import Add, Conv, ConvTranspose, Fc, Shape
+from quantkit.backends.strided import channels_last, row_major
+from quantkit.backends.subpixel import Subpixel
 from quantkit.backends.window import Axis, Window
 
 _POINTWISE = Window(kernel=(1, 1), strides=(1, 1), dilations=(1, 1), pads=((0, 0), (0, 0)))
@@ -36,24 +39,34 @@ class Convolution:
         terms = exact_terms(op)
         self._weights = [Weights(part, self._channels, self._wide) for part in terms.weights]
         self._bias = self._per_channel(terms.fine).recast((self._wide.groups * self._wide.outputs,))
-        self._coarse_bias = None if terms.coarse is None else self._per_channel(terms.coarse)
-        self._epilogue: list[PostOp] = [Binary(Algorithm.MUL, self._per_channel(op.multipliers))]
-        if op.residual:
-            zero = 0 if op.out.is_float else held_zero(op.residual)
-            self._epilogue.append(Sum(op.residual.multiplier_to(op.out), zero))
-        self._epilogue += store(op.out, op.clip)
+        coarse_dtype = "int32" if op.out_dtype == "int32" else "float32"
+        self._coarse_bias = None if terms.coarse is None else self._per_channel(terms.coarse, coarse_dtype)
+        # A gate needs its input twice, and a sum is read from the destination, so both need floats in memory.
+        in_floats = op.gate or (op.residual and op.residual.is_float)
+        self._dst_dtype = "float32" if in_floats else held_as(op.out_dtype)
+        self._epilogue: list[PostOp] = []
+        if op.out_dtype != "int32":
+            self._epilogue.append(Binary(Algorithm.MUL, self._per_channel(op.multipliers)))
+            if op.residual:
+                zero = 0 if self._dst_dtype == "float32" else held_zero(op.residual)
+                self._epilogue.append(Sum(op.residual.multiplier_to(op.out), zero))
+            if not op.gate and self._dst_dtype == held_as(op.out_dtype):
+                self._epilogue += store(op.out, op.clip)
 
     def __call__(self, builder: Builder, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
-        src, axes = self._source(builder, inputs[0])
+        op, (src, axes) = self._op, self._source(builder, inputs[0])
         wide_shape = (shape[0], self._wide.groups * self._wide.outputs, *shape[2:])
-        dst = Tensor.new(held_as(self._op.out_dtype), wide_shape, channels_last(len(shape)))
-        if self._op.residual:
+        dst = Tensor.new(self._dst_dtype, wide_shape, channels_last(len(shape)))
+        if op.residual:
             residual = inputs[1]
-            if self._op.out.is_float:  # A float sum takes no zero point.
-                residual = centered(builder, residual, self._op.residual)
+            if residual.dtype != dst.dtype:  # A float sum takes no zero point.
+                residual = centered(builder, residual, op.residual)
             dst = self._holding(builder, residual.broadcast(shape), dst, src)
         self._accumulate(builder, src, axes, dst)
-        return builder.reshape(self._real_outputs(dst), shape)
+        v = builder.reshape(self._real_outputs(dst), shape)
+        if op.gate:
+            return hard_swish(builder, v, op.gate, op.out, op.clip)
+        return v if v.dtype == held_as(op.out_dtype) else rounded(builder, v, op.out, op.clip)
 
     def _source(self, builder: Builder, x: Tensor) -> tuple[Tensor, Sequence[Axis]]:
         """The input as the primitive reads it, and the window's axes over that."""
@@ -89,18 +102,26 @@ class Convolution:
             bias = self._bias if weights is self._weights[0] else None
             builder.add(primitives.convolution(src, weights.shape, weights.pack, bias, axes, post_ops, out))
 
-        carry: list[PostOp] = []
         coarse = self._coarse_bias
+        if coarse and dst.dtype == "int32":
+            convolve(self._weights[0], (), dst)
+            builder.add(AddInto(coarse, dst))
+            for weights in self._weights[1:]:
+                convolve(weights, (), part := Tensor.new("int32", dst.shape, channels_last(dst.rank)))
+                builder.add(AddInto(part, dst))
+            return
+
+        carry: list[PostOp] = []
         for weights in self._weights[:-1]:
             assert coarse is not None
-            total, rounded, fine, grown = (
+            total, whole, fine, grown = (
                 Tensor.new("float32", dst.shape, channels_last(dst.rank)) for _ in range(4)
             )
             convolve(weights, carry, total)
             shrink = Binary(Algorithm.DIV, Tensor.constant(np.full((1,) * dst.rank, COARSE)))
-            builder.add(primitives.binary(total, shrink, [ROUND, times(COARSE)], rounded))
-            builder.add(primitives.binary(total, Binary(Algorithm.SUB, rounded), [], fine))
-            builder.add(primitives.binary(rounded, Binary(Algorithm.ADD, coarse), [], grown))
+            builder.add(primitives.binary(total, shrink, [ROUND, times(COARSE)], whole))
+            builder.add(primitives.binary(total, Binary(Algorithm.SUB, whole), [], fine))
+            builder.add(primitives.binary(whole, Binary(Algorithm.ADD, coarse), [], grown))
             carry, coarse = [Binary(Algorithm.ADD, fine)], grown
         if coarse:
             carry.append(Binary(Algorithm.ADD, coarse))
@@ -111,17 +132,31 @@ class Convolution:
         grouped = dst.reshape((dst.shape[0], self._wide.groups, self._wide.outputs, *dst.shape[2:]))
         return grouped.narrow(1, 0, self._channels.groups).narrow(2, 0, self._channels.outputs)
 
-    def _per_channel(self, values: NDArray[Any]) -> Tensor:
+    def _per_channel(self, values: NDArray[Any], dtype: str = "float32") -> Tensor:
         spread = self._channels.spread(values, self._wide)
         shape = (1, len(spread), *(1,) * self._op.window.rank)
         # Where the output is one pixel, oneDNN wants the very strides that the output has.
-        return Tensor.constant(spread).recast(shape, channels_last(len(shape)))
+        return Tensor.constant(spread, dtype).recast(shape, channels_last(len(shape)))
 
 
 def _needs_frame(axis: Axis, zero: int) -> bool:
     """oneDNN pads with 0, and its fast kernels assume that every window touches the input."""
     padding = max(axis.before, axis.reach)
     return padding > 0 and (zero != 0 or axis.dilation > 1 or padding >= axis.kernel)
+
+
+def conv_transpose(op: ConvTranspose) -> Kernel:
+    """oneDNN's own deconvolution would need all of the above over again."""
+    subpixel = Subpixel(op)
+    layer = Convolution(subpixel.conv(op))
+
+    def kernel(builder: Builder, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
+        phases = layer(builder, inputs, subpixel.conv_shape(inputs[0].shape, shape))
+        canvas = Tensor.new(phases.dtype, subpixel.canvas_shape(phases.shape), channels_last(phases.rank))
+        builder.move(*subpixel.interleaving(phases, canvas))
+        return subpixel.crop(canvas, shape)
+
+    return kernel
 
 
 def fc(op: Fc) -> Kernel:
@@ -135,6 +170,7 @@ def fc(op: Fc) -> Kernel:
             w=op.w,
             bias=op.bias,
             residual=op.residual,
+            gate=op.gate,
             window=_POINTWISE,
         )
     )

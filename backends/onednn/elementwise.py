@@ -1,4 +1,4 @@
-"""The quantize family and concat, each a binary primitive with post-ops, in the input's own layout."""
+"""Ops that are binary primitives with post-ops, in the input's own layout."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from quantkit.backends.encoding import NO_CLIP, Encoding
+from quantkit.backends.encoding import NO_CLIP, Clip, Encoding
+from quantkit.backends.gate import CURVES, Gate
 from quantkit.backends.onednn import primitives
 from quantkit.backends.onednn.builder import Builder
 from quantkit.backends.onednn.epilogue import ROUND, held_zero, store, times
-from quantkit.backends.onednn.primitives import Algorithm, Binary, Eltwise
-from quantkit.backends.onednn.tensors import Tensor, held_offset
-from quantkit.backends.operators import Concat, Converting, Requantize, Shape
+from quantkit.backends.onednn.primitives import Algorithm, Binary, Eltwise, PostOp
+from quantkit.backends.onednn.tensors import Tensor, held_as, held_offset
+from quantkit.backends.operators import Concat, Converting, Requantize, Shape, Slice
+from quantkit.backends.strided import channels_last
 
 
 def quantize(op: Converting, builder: Builder, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
@@ -52,6 +54,30 @@ def concat(op: Concat, builder: Builder, inputs: Sequence[Tensor], shape: Shape)
     return dst
 
 
+def slice_(op: Slice, builder: Builder, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
+    return inputs[0].select(op.ranges(*(x.shape for x in inputs)))
+
+
+def hard_swish(builder: Builder, x: Tensor, gate: Gate, out: Encoding, clip: Clip) -> Tensor:
+    """The gate along axis 1. oneDNN's own hard-swish rounds once more than the rule does."""
+    x = builder.arrange(x, channels_last(x.rank))
+    (slope,), (gain, shift) = CURVES[gate.curve].coefficients, gate.in_steps_of(out)
+    opening = [Eltwise(Algorithm.LINEAR, slope, 0.5), Eltwise(Algorithm.CLIP, 0, 1)]
+    post_ops: list[PostOp] = [*opening, Binary(Algorithm.MUL, x.recast((1, 1, x.size)))]
+    if np.ptp(gain) == np.ptp(shift) == 0:
+        post_ops += [Eltwise(Algorithm.LINEAR, gain[0], shift[0]), *store(out, clip)]
+        return _map(builder, x, _with(Algorithm.MUL, 1), post_ops, held_as(out.dtype))
+    gated = _map(builder, x, _with(Algorithm.MUL, 1), post_ops, "float32")
+    rows = gated.recast((x.size // x.shape[1], x.shape[1]))
+    builder.add(primitives.multiply_add(rows, Tensor.constant(gain), Tensor.constant(shift), rows))
+    return rounded(builder, gated, out, clip)
+
+
+def rounded(builder: Builder, x: Tensor, out: Encoding, clip: Clip) -> Tensor:
+    """Floats that are in steps of `out`, stored as that."""
+    return _map(builder, x, _with(Algorithm.MUL, 1), store(out, clip), held_as(out.dtype))
+
+
 def centered(builder: Builder, x: Tensor, encoding: Encoding, *then: Eltwise) -> Tensor:
     """float32(x - zero_point). From uint8 straight to float32, a binary primitive is reference code."""
     floats = builder.move(x, Tensor.new("float32", x.shape, x.order))
@@ -72,7 +98,7 @@ def _with(algorithm: Algorithm, values: ArrayLike) -> Binary:
 
 
 def _map(
-    builder: Builder, x: Tensor, first: Binary, rest: Sequence[Eltwise], dtype: str, axis: int | None = None
+    builder: Builder, x: Tensor, first: Binary, rest: Sequence[PostOp], dtype: str, axis: int | None = None
 ) -> Tensor:
     """Apply operations to memory seen as (all that is outside `axis`, `axis`, all that is inside it)."""
     order = x.order

@@ -1,11 +1,14 @@
-"""The four oneDNN primitives that everything is built from. The numbers are those of dnnl_types.h."""
+"""The oneDNN primitives that everything is built from. The numbers are those of dnnl_types.h."""
 
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
+
+import numpy as np
 
 from quantkit.backends.onednn.library import Handle, UnimplementedError, library
 from quantkit.backends.onednn.tensors import Buffer, Tensor
@@ -14,12 +17,14 @@ from quantkit.backends.window import Axis
 
 MAX_RANK = 12
 
-_DATA_TYPES = {"float32": 3, "int8": 5, "uint8": 6}
+_DATA_TYPES = {"float32": 3, "int32": 4, "int8": 5, "uint8": 6}
 _ANY_FORMAT = 1
 _USER_SCRATCHPAD = 1
 _INFERENCE = 96
 _QUERY_IMPLEMENTATION, _QUERY_WEIGHTS, _QUERY_SCRATCHPAD = 8, 131, 136
 _SRC, _SRC_1, _DST, _WEIGHTS, _BIAS, _SCRATCHPAD, _POST_OP = 1, 2, 17, 33, 41, 80, 32768
+_MEAN, _VARIANCE, _SCALE, _SHIFT, _ZERO_POINT = 49, 50, 51, 52, 8192
+_GIVEN_STATISTICS_SCALE_AND_SHIFT = 0b111
 
 
 class Algorithm(IntEnum):
@@ -133,18 +138,48 @@ def convolution(
         *_geometry(axes),
         attributes,
     )
+    if math.prod(dst.shape[2:]) == 5 and _implementation(description).startswith("jit_int8_1x1:avx512"):
+        # Five pixels by five vectors of outputs take registers that this kernel has other uses for.
+        library().call("primitive_desc_next_impl", description)
+        _require_generated(description)
     return Primitive(description, operands | extra | {_WEIGHTS: pack(_chosen(description, _QUERY_WEIGHTS))})
+
+
+def matmul(
+    x: Tensor, y: Tensor, zero_points: tuple[int, int], post_ops: Sequence[PostOp], dst: Tensor
+) -> Primitive:
+    operands = {_SRC: Operand.of(x), _WEIGHTS: Operand.of(y), _DST: Operand.of(dst)}
+    attributes, extra = _attributes(post_ops)
+    for role, zero_point in zip((_SRC, _WEIGHTS), zero_points, strict=True):
+        if zero_point:
+            library().call("primitive_attr_set_zero_points_mask", attributes, role, 0)
+            extra[_ZERO_POINT | role] = Operand.of(Tensor.constant([zero_point], "int32"))
+    left, right, product = (operand.descriptor for operand in operands.values())
+    return Primitive(_optimized("matmul", left, right, None, product, attributes), operands | extra)
+
+
+def multiply_add(src: Tensor, scale: Tensor, shift: Tensor, dst: Tensor) -> Primitive:
+    """fma(src, scale, shift) for each row of a matrix: a layer norm whose mean is 0 and variance 1."""
+    mean, variance = (Tensor.constant(np.full(src.shape[0], value)) for value in (0, 1))
+    tensors = {_SRC: src, _DST: dst, _MEAN: mean, _VARIANCE: variance, _SCALE: scale, _SHIFT: shift}
+    operands = {role: Operand.of(tensor) for role, tensor in tensors.items()}
+    descriptors = (operands[role].descriptor for role in (_SRC, _DST, _MEAN))
+    settings = (0.0, _GIVEN_STATISTICS_SCALE_AND_SHIFT, _attributes(())[0])
+    return Primitive(_optimized("layer_normalization_forward", _INFERENCE, *descriptors, *settings), operands)
 
 
 def is_generated(implementation: str) -> bool:
     """Whether a name such as "brgconv:avx512_core_vnni" or "ref:any" stands for just-in-time code."""
-    return implementation.startswith(("jit", "br"))
+    return implementation.startswith(("jit", "br", "gemm:jit"))
 
 
 def _optimized(kind: str, *arguments: object) -> Handle:
-    # The other implementations are up to thousands of times slower, and do not fuse the sum's multiply.
     name = f"{kind}_primitive_desc_create"
-    description = library().create("primitive_desc", name, library().engine, *arguments)
+    return _require_generated(library().create("primitive_desc", name, library().engine, *arguments))
+
+
+def _require_generated(description: Handle) -> Handle:
+    # The other implementations are up to thousands of times slower, and do not fuse the sum's multiply.
     if not is_generated(implementation := _implementation(description)):
         raise UnimplementedError(f"for this shape oneDNN has only {implementation}; use backend='native'")
     return description

@@ -17,7 +17,7 @@ from quantkit.backends.onednn.builder import Kernel
 from quantkit.backends.onednn.library import library
 from quantkit.backends.onednn.plan import Layout, Plan, Workspace
 from quantkit.backends.onednn.steps import Action
-from quantkit.backends.onednn.tensors import order_of
+from quantkit.backends.strided import inverse, order_of
 
 _DTYPE_NAMES = {np.dtype(name): name for name in ("float32", "uint8", "int8")}  # `dtype.name` is slow.
 
@@ -95,7 +95,7 @@ def _layouts(inputs: Sequence[Array]) -> tuple[Layout, ...]:
 def _export(held: NDArray[Any], layout: Layout, empty: Allocator) -> NDArray[Any]:
     dtype, shape, order = layout
     dense = empty(tuple(shape[axis] for axis in order), dtype)
-    out = dense.transpose([order.index(axis) for axis in range(len(order))])
+    out = dense.transpose(inverse(order))
     _transfer(held, out)
     return out
 

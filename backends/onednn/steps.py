@@ -29,7 +29,14 @@ class Fill(NamedTuple):
     value: int
 
 
-Step = Primitive | Copy | Fill
+class AddInto(NamedTuple):
+    """dst += src in int32, which oneDNN would do in float32."""
+
+    src: Tensor
+    dst: Tensor
+
+
+Step = Primitive | Copy | Fill | AddInto
 
 Action = Callable[[], int | None]
 """Runs one step. A result other than 0 or None is oneDNN's status."""
@@ -37,7 +44,7 @@ Action = Callable[[], int | None]
 
 def buffers_of(step: Step) -> list[Buffer]:
     match step:
-        case Copy(src, dst):
+        case Copy(src, dst) | AddInto(src, dst):
             return [src.buffer, dst.buffer]
         case Fill(dst):
             return [dst.buffer]
@@ -63,6 +70,8 @@ class Binding:
         match step:
             case Copy(src, dst):
                 return partial(np.copyto, self.array(dst), self.array(src))
+            case AddInto(src, dst):
+                return partial(_add_into, self.array(dst), self.array(src))
             case Fill(dst, value):
                 return partial(self.array(dst).fill, value)
         dnnl = library()
@@ -78,6 +87,10 @@ class Binding:
 
     def _bytes(self, buffer: Buffer) -> NDArray[np.uint8]:
         return self._arena[buffer] if buffer.data is None else buffer.data
+
+
+def _add_into(total: NDArray[Any], term: NDArray[Any]) -> None:
+    total += term
 
 
 def run_once(primitive: Primitive) -> None:

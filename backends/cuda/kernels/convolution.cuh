@@ -1,6 +1,7 @@
 // What the dense and the depthwise convolutions share: reading a window, and the fused epilogue.
 #pragma once
 
+#include "gate.cuh"
 #include "geometry.cuh"
 #include "rounding.cuh"
 
@@ -27,13 +28,19 @@ struct Image {
 };
 
 struct Epilogue {
-  void* out;
-  const u8* residual;  // Null, or laid out like `out`.
-  const u32* bias;     // With the input's zero point folded in.
-  const float* multipliers;
-  Decoder residual_decoder;
-  Encoder encoder;
+  enum { kRescale, kKeepAccumulator, kAddBytes, kAddFloats, kGate };
+
+  int task;
   int channels;
+  void* out;
+  const int* bias;  // Where sums start: the accumulator of an input whose bytes are all 0.
+  const float* multipliers;
+  const void* residual;  // Laid out like `out`.
+  const float* gain;
+  const float* shift;
+  Decoder residual_decoder;
+  Curve curve;
+  Encoder encoder;
 };
 
 // Turns the sums of N neighbouring channels into outputs, for one pixel after another.
@@ -43,29 +50,35 @@ class Finisher {
   // `column` counts in the padded order of the packed weights; `count` of the channels exist.
   Finisher(const Epilogue& epilogue, int column, int channel, int count)
       : epilogue_(epilogue),
-        bias_(load_aligned<N>(epilogue.bias + column)),
         multipliers_(load_aligned<N>(epilogue.multipliers + column)),
+        column_(column),
         channel_(channel),
         count_(count) {}
 
-  void operator()(int pixel, const int (&sums)[N]) const {
+  void operator()(int pixel, const Run<int, N>& sums) const {
     const int offset = pixel * epilogue_.channels + channel_;
-    Run<float, N> v;
-    for (int i = 0; i < N; ++i) {
-      // The sum may have wrapped round, but the matrix admits only layers whose total fits.
-      const int accumulator = static_cast<int>(sums[i] + bias_.at[i]);
-      v.at[i] = static_cast<float>(accumulator) * multipliers_.at[i];
+    if (epilogue_.task == Epilogue::kKeepAccumulator) {
+      return store(static_cast<int*>(epilogue_.out) + offset, sums, count_);
     }
-    if (epilogue_.residual) {
-      const auto residual = load<N>(epilogue_.residual + offset, count_);
-      for (int i = 0; i < N; ++i) v.at[i] = epilogue_.residual_decoder.added_to(v.at[i], residual.at[i]);
+
+    Run<float, N> v;
+    for (int i = 0; i < N; ++i) v.at[i] = static_cast<float>(sums.at[i]) * multipliers_.at[i];
+    const Decoder& decoder = epilogue_.residual_decoder;
+    if (epilogue_.task == Epilogue::kAddBytes) {
+      const auto residual = load<N>(static_cast<const u8*>(epilogue_.residual) + offset, count_);
+      for (int i = 0; i < N; ++i) v.at[i] = decoder.added_to(v.at[i], residual.at[i]);
+    } else if (epilogue_.task == Epilogue::kAddFloats) {
+      const auto residual = load<N>(static_cast<const float*>(epilogue_.residual) + offset, count_);
+      for (int i = 0; i < N; ++i) v.at[i] = fmaf(residual.at[i], decoder.multiplier, v.at[i]);
+    } else if (epilogue_.task == Epilogue::kGate) {
+      epilogue_.curve.apply(v, load_aligned<N>(epilogue_.gain + column_),
+                            load_aligned<N>(epilogue_.shift + column_));
     }
     epilogue_.encoder.write(epilogue_.out, offset, v, count_);
   }
 
  private:
   const Epilogue& epilogue_;
-  const Run<u32, N> bias_;
   const Run<float, N> multipliers_;
-  const int channel_, count_;
+  const int column_, channel_, count_;
 };

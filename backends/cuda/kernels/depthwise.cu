@@ -32,7 +32,8 @@ void depthwise(const DepthwiseArguments& args) {
   for (int p = 0; p < kThreadPixels; ++p)
     origins[p] = geometry.origin(min(first_pixel + p, geometry.pixels - 1));
 
-  int sums[kThreadPixels][kChannels] = {};
+  Run<int, kChannels> sums[kThreadPixels];
+  for (auto& pixel : sums) pixel = load_aligned<kChannels>(args.epilogue.bias + channel);
 #pragma unroll 1
   for (int step = 0; step < args.steps; ++step) {
     const auto weights = load_aligned<kChannels>(args.weights + step * geometry.channels + channel);
@@ -47,7 +48,7 @@ void depthwise(const DepthwiseArguments& args) {
       for (int w = 0; w < kWords; ++w) {
         const auto by_channel = transpose_bytes(seen[0].at[w], seen[1].at[w], seen[2].at[w], seen[3].at[w]);
         for (int i = 0; i < 4; ++i) {
-          int& sum = sums[p][4 * w + i];
+          int& sum = sums[p].at[4 * w + i];
           sum = dp4a<kSigned>(by_channel.at[i], weights.at[4 * w + i], sum);
         }
       }

@@ -1,69 +1,11 @@
 // Ops in which each output depends on one value of each operand. Operands have any strides, so the same
 // kernels broadcast, transpose, and write into a slice of a concatenation. A thread takes a run along the
 // innermost axis: 16 bytes of the widest operand, in one transaction where that operand is dense.
-#include "rounding.cuh"
+#include "gate.cuh"
+#include "walk.cuh"
 
-constexpr int kMaxRank = 6;
 constexpr int kByteRun = 16;
 constexpr int kFloatRun = 4;
-
-// Axes run from the innermost outwards. The host merges those that it can, so dense tensors have one.
-struct Walk {
-  int sizes[kMaxRank];
-  int rank;
-  int threads;
-};
-
-struct Operand {
-  void* data;
-  int strides[kMaxRank];
-};
-
-// The run of up to N values that belongs to this thread.
-template <int N>
-class Cursor {
- public:
-  explicit Cursor(const Walk& walk) {
-    int rest = thread_in_grid();
-#pragma unroll
-    for (int axis = 0; axis < kMaxRank; ++axis) {
-      index_[axis] = rest;
-      if (axis + 1 < walk.rank) {
-        const int size = axis == 0 ? ceil_div(walk.sizes[0], N) : walk.sizes[axis];
-        index_[axis] = rest % size;
-        rest /= size;
-      } else {
-        rest = 0;
-      }
-    }
-    index_[0] *= N;
-    count_ = walk.sizes[0] - index_[0];
-  }
-
-  template <class T>
-  Run<T, N> read(const Operand& operand) const {
-    return load<N>(static_cast<const T*>(operand.data) + offset(operand), count_, operand.strides[0]);
-  }
-
-  template <class T>
-  void write(const Operand& operand, const Run<T, N>& run) const {
-    store(static_cast<T*>(operand.data) + offset(operand), run, count_, operand.strides[0]);
-  }
-
-  void write(const Operand& operand, const Encoder& encoder, const Run<float, N>& v) const {
-    encoder.write(operand.data, offset(operand), v, count_, operand.strides[0]);
-  }
-
- private:
-  int offset(const Operand& operand) const {
-    int total = 0;
-    for (int axis = 0; axis < kMaxRank; ++axis) total += index_[axis] * operand.strides[axis];
-    return total;
-  }
-
-  int index_[kMaxRank];
-  int count_;
-};
 
 struct CopyArguments {
   Walk walk;
@@ -73,13 +15,14 @@ struct CopyArguments {
 
 template <class T, int N>
 void copy(const CopyArguments& args) {
-  if (thread_in_grid() >= args.walk.threads) return;
+  if (thread_in_grid() >= args.walk.runs) return;
   const Cursor<N> cursor(args.walk);
   cursor.write(args.out, cursor.template read<T>(args.x));
 }
 
 extern "C" __global__ void copy_bytes(CopyArguments args) { copy<u8, kByteRun>(args); }
 extern "C" __global__ void copy_words(CopyArguments args) { copy<u32, kFloatRun>(args); }
+extern "C" __global__ void copy_longs(CopyArguments args) { copy<i64, 2>(args); }
 
 struct RequantizeArguments {
   Walk walk;
@@ -90,7 +33,7 @@ struct RequantizeArguments {
 };
 
 extern "C" __global__ void requantize(RequantizeArguments args) {
-  if (thread_in_grid() >= args.walk.threads) return;
+  if (thread_in_grid() >= args.walk.runs) return;
   const Cursor<kByteRun> cursor(args.walk);
   auto run = cursor.read<u8>(args.x);
   for (u8& value : run.at) value = args.encoder.round(args.decoder.rescaled(value), args.encoder.zero_point);
@@ -108,7 +51,7 @@ struct AddArguments {
 };
 
 extern "C" __global__ void add(AddArguments args) {
-  if (thread_in_grid() >= args.walk.threads) return;
+  if (thread_in_grid() >= args.walk.runs) return;
   const Cursor<kByteRun> cursor(args.walk);
   const auto x = cursor.read<u8>(args.x), y = cursor.read<u8>(args.y);
   Run<float, kByteRun> v;
@@ -116,6 +59,51 @@ extern "C" __global__ void add(AddArguments args) {
     v.at[i] = args.y_decoder.added_to(args.x_decoder.rescaled(x.at[i]), y.at[i]);
   cursor.write(args.out, args.encoder, v);
 }
+
+struct MulArguments {
+  Walk walk;
+  Operand out;
+  Operand x;
+  Operand y;
+  Decoder x_decoder;
+  Decoder y_decoder;
+  float multiplier;
+  Encoder encoder;
+};
+
+extern "C" __global__ void mul(MulArguments args) {
+  if (thread_in_grid() >= args.walk.runs) return;
+  const Cursor<kByteRun> cursor(args.walk);
+  const auto x = cursor.read<u8>(args.x), y = cursor.read<u8>(args.y);
+  Run<float, kByteRun> v;
+  for (int i = 0; i < kByteRun; ++i)
+    v.at[i] = args.x_decoder.centered(x.at[i]) * args.y_decoder.centered(y.at[i]) * args.multiplier;
+  cursor.write(args.out, args.encoder, v);
+}
+
+struct LookupArguments {
+  Walk walk;
+  Operand out;
+  Operand x;
+  const void* table;  // In the order of the stored bytes.
+};
+
+template <class T>
+void lookup(const LookupArguments& args) {
+  static_assert(kBlockThreads == 256, "each thread fetches one entry");
+  __shared__ T table[256];
+  table[threadIdx.x] = static_cast<const T*>(args.table)[threadIdx.x];
+  __syncthreads();
+  if (thread_in_grid() >= args.walk.runs) return;
+  const Cursor<kByteRun> cursor(args.walk);
+  const auto x = cursor.read<u8>(args.x);
+  Run<T, kByteRun> found;
+  for (int i = 0; i < kByteRun; ++i) found.at[i] = table[x.at[i]];
+  cursor.write(args.out, found);
+}
+
+extern "C" __global__ void lookup_bytes(LookupArguments args) { lookup<u8>(args); }
+extern "C" __global__ void lookup_words(LookupArguments args) { lookup<u32>(args); }
 
 // Scales and zero points are operands that broadcast, so per-axis encodings need no code of their own.
 struct QuantizeArguments {
@@ -128,7 +116,7 @@ struct QuantizeArguments {
 };
 
 extern "C" __global__ void quantize(QuantizeArguments args) {
-  if (thread_in_grid() >= args.walk.threads) return;
+  if (thread_in_grid() >= args.walk.runs) return;
   const Cursor<kFloatRun> cursor(args.walk);
   const auto x = cursor.read<float>(args.x), scale = cursor.read<float>(args.scale);
   const auto zero_point = cursor.read<int>(args.zero_point);
@@ -159,7 +147,7 @@ Run<float, kFloatRun> real_values(const Cursor<kFloatRun>& cursor, const Argumen
 }
 
 extern "C" __global__ void dequantize(DequantizeArguments args) {
-  if (thread_in_grid() >= args.walk.threads) return;
+  if (thread_in_grid() >= args.walk.runs) return;
   const Cursor<kFloatRun> cursor(args.walk);
   cursor.write(args.out, real_values(cursor, args));
 }
@@ -176,7 +164,7 @@ struct CompareArguments {
 };
 
 extern "C" __global__ void compare(CompareArguments args) {
-  if (thread_in_grid() >= args.walk.threads) return;
+  if (thread_in_grid() >= args.walk.runs) return;
   const Cursor<kFloatRun> cursor(args.walk);
   const auto x = real_values(cursor, args), y = cursor.read<float>(args.y);
   Run<u8, kFloatRun> truth;
@@ -185,4 +173,63 @@ extern "C" __global__ void compare(CompareArguments args) {
     truth.at[i] = (args.answers >> outcome) & 1;
   }
   cursor.write(args.out, truth);
+}
+
+struct ArithmeticArguments {
+  Walk walk;
+  Operand out;
+  Operand x;
+  Operand y;  // For a function of one value, x again.
+  int function;
+};
+
+// The cases are in the order of FUNCTIONS in elementwise.py.
+inline float calculate(int function, float x, float y) {
+  switch (function) {
+    case 0:
+      return x + y;
+    case 1:
+      return x - y;
+    case 2:
+      return x * y;
+    case 3:
+      return x / y;
+    case 4:
+      return lesser(x, y);
+    case 5:
+      return greater(x, y);
+    case 6:
+      return fabsf(x);
+    case 7:
+      return rintf(x);
+    default:
+      return sqrtf(x);
+  }
+}
+
+extern "C" __global__ void arithmetic(ArithmeticArguments args) {
+  if (thread_in_grid() >= args.walk.runs) return;
+  const Cursor<kFloatRun> cursor(args.walk);
+  auto x = cursor.read<float>(args.x);
+  const auto y = cursor.read<float>(args.y);
+  for (int i = 0; i < kFloatRun; ++i) x.at[i] = calculate(args.function, x.at[i], y.at[i]);
+  cursor.write(args.out, x);
+}
+
+struct GateArguments {
+  Walk walk;
+  Operand out;
+  Operand x;
+  Operand gain;
+  Operand shift;
+  Curve curve;
+  Encoder encoder;
+};
+
+extern "C" __global__ void gate(GateArguments args) {
+  if (thread_in_grid() >= args.walk.runs) return;
+  const Cursor<kFloatRun> cursor(args.walk);
+  auto v = cursor.read<float>(args.x);
+  args.curve.apply(v, cursor.read<float>(args.gain), cursor.read<float>(args.shift));
+  cursor.write(args.out, args.encoder, v);
 }

@@ -1,9 +1,10 @@
 // Convolution as an implicit matrix product: rows are output pixels, columns are output channels, and the
-// depth runs over the taps of the window. A block owns one tile of the result and walks the depth in steps
-// of 64 bytes. This file holds all but the inner product, which gemm_mma.cu and gemm_dp4a.cu supply.
+// depth runs over the taps of the window. This file holds all but the inner product, which gemm_mma.cu and
+// gemm_dp4a.cu supply.
 #pragma once
 
 #include "convolution.cuh"
+#include "tile.cuh"
 
 struct GemmArguments {
   Image x;
@@ -16,107 +17,72 @@ struct GemmArguments {
   int group_inputs;
 };
 
-using Chunk = Run<u32, 4>;
-constexpr int kStepChunks = 4;
-constexpr int kWarpColumns = 32;
-constexpr int kThreadColumns = 8;
-
-// A square tile with two rows of warps. A thread sums every eighth row of its warp's share, and the columns
-// that mma gives it: 2t and 2t + 1 of every eight, where t = lane % 4.
-template <int kSize>
-struct Tile {
-  static constexpr int kWarpRows = kSize / 2;
-  static constexpr int kThreadRows = kWarpRows / 8;
-  static constexpr int kThreads = 2 * (kSize / kWarpColumns) * 32;
-
-  using Sums = int[kThreadRows][kThreadColumns];
-
-  // One step in shared memory: a line of 64 bytes for each row, and then for each column.
-  struct Stage {
-    Chunk chunks[2 * kSize][kStepChunks];
-
-    // Swizzled, so that one chunk of eight neighbouring lines touches each bank once.
-    Chunk& at(int line, int chunk) { return chunks[line][chunk ^ ((line >> 1) & 3)]; }
-  };
-
-  const int lane = threadIdx.x % 32;
-  const int warp_row = threadIdx.x / 32 % 2 * kWarpRows;
-  const int warp_column = threadIdx.x / 64 * kWarpColumns;
-  const int first_pixel, first_column, group;
-
-  // Neighbouring blocks share their rows, which then come from L2.
-  explicit Tile(const GemmArguments& args)
-      : first_pixel(blockIdx.x / (args.columns / kSize) * kSize),
-        first_column(blockIdx.x % (args.columns / kSize) * kSize),
-        group(first_column / args.group_columns) {}
-
-  // Which packed column a line holds. Line 8j + 2t + i of each 32 takes column 8t + 2j + i, so that a
-  // thread's sums are neighbouring channels, and leave in one store with no trip through shared memory.
-  int column_on(int line) const {
-    return first_column + (line & ~30) + ((line & 6) << 2) + ((line & 24) >> 2);
-  }
-
-  void finish(const GemmArguments& args, const Sums& sums) const {
-    const int column = first_column + warp_column + lane % 4 * kThreadColumns;
-    const int channel = column - group * args.group_columns;
-    if (channel >= args.group_outputs) return;
-    const Finisher<kThreadColumns> finisher(args.epilogue, column, group * args.group_outputs + channel,
-                                            args.group_outputs - channel);
-#pragma unroll
-    for (int row = 0; row < kThreadRows; ++row) {
-      const int pixel = first_pixel + warp_row + 8 * row + lane / 4;
-      if (pixel < args.x.geometry.pixels) finisher(pixel, sums[row]);
-    }
-  }
-};
-
-// Finds a thread's share of each step in global memory: one chunk on each of kSlots lines. A tap covers
+// One block's part of the work: finding its operands in global memory, and finishing its sums. A tap covers
 // kTapBytes channels: 16 where the channel count allows, and otherwise 4.
 template <int kSize, int kTapBytes>
-class Feeder {
-  static constexpr int kLinesPerSlot = Tile<kSize>::kThreads / kStepChunks;
-  static constexpr int kRowSlots = kSize / kLinesPerSlot;
-  static constexpr int kChunkTaps = 16 / kTapBytes;
+class ConvolutionTile : public Tile<kSize> {
+  using Base = Tile<kSize>;
   using Piece = Run<u32, kTapBytes / 4>;
+  static constexpr int kChunkTaps = 16 / kTapBytes;
+  static_assert(Base::kLinesPerSlot % kWarpColumns == 0, "every slot permutes its columns alike");
 
  public:
-  static constexpr int kSlots = 2 * kRowSlots;
-
-  Feeder(const GemmArguments& args, const Tile<kSize>& tile)
+  // Neighbouring blocks share their rows, which then come from L2.
+  explicit ConvolutionTile(const GemmArguments& args)
       : args_(args),
-        first_channel_(tile.group * args.group_inputs),
-        next_taps_(args.x.taps + chunk_ * kChunkTaps),
-        weights_(reinterpret_cast<const Chunk*>(args.weights) + chunk_) {
+        first_pixel_(blockIdx.x / (args.columns / kSize) * kSize),
+        first_column_(blockIdx.x % (args.columns / kSize) * kSize),
+        group_(first_column_ / args.group_columns),
+        next_taps_(args.x.taps + Base::fetched_chunk() * kChunkTaps),
+        weights_(reinterpret_cast<const Chunk*>(args.weights) + Base::fetched_chunk()) {
     const Geometry& geometry = args.x.geometry;
-    for (int slot = 0; slot < kRowSlots; ++slot) {
+    for (int slot = 0; slot < Base::kRowSlots; ++slot) {
       // Rows past the end repeat the last pixel, and are never stored.
-      origins_[slot] = geometry.origin(min(tile.first_pixel + line(slot), geometry.pixels - 1));
-      columns_[slot] = tile.column_on(line(slot));
+      origins_[slot] = geometry.origin(min(first_pixel_ + Base::fetched_line(slot), geometry.pixels - 1));
     }
+    weights_ += (first_column_ + Base::column_on(Base::fetched_line(0))) * kStepChunks;
     prefetch_taps();
   }
 
-  Chunk& place(typename Tile<kSize>::Stage& stage, int slot) const { return stage.at(line(slot), chunk_); }
-
-  // Calls copy(slot, first word in the chunk, source) for each piece of the next step.
+  // Calls copy(slot, first word in the chunk, source) for each of this thread's pieces of the next step.
   template <class Copy>
   void feed(Copy copy) {
 #pragma unroll
-    for (int slot = 0; slot < kRowSlots; ++slot) {
+    for (int slot = 0; slot < Base::kRowSlots; ++slot) {
 #pragma unroll
       for (int i = 0; i < kChunkTaps; ++i) {
-        const u8* source = args_.x.locate(origins_[slot], taps_[i], first_channel_);
+        const u8* source = args_.x.locate(origins_[slot], taps_[i], group_ * args_.group_inputs);
         copy(slot, i * kTapBytes / 4, reinterpret_cast<const Piece*>(source));
       }
-      copy(kRowSlots + slot, 0, weights_ + columns_[slot] * kStepChunks);
+      copy(Base::kRowSlots + slot, 0, weights_ + slot * Base::kLinesPerSlot * kStepChunks);
     }
     weights_ += args_.columns * kStepChunks;
     prefetch_taps();
   }
 
- private:
-  static int line(int slot) { return threadIdx.x / kStepChunks + slot * kLinesPerSlot; }
+  void start(typename Base::Sums& sums) const {
+    const auto bias =
+        load_aligned<kThreadColumns>(args_.epilogue.bias + first_column_ + this->first_summed_column());
+    for (auto& row : sums) row = bias;
+  }
 
+  void finish(typename Base::Sums& sums) const {
+    const int column = first_column_ + this->first_summed_column();
+    const int channel = column - group_ * args_.group_columns;
+    if (channel >= args_.group_outputs) return;
+    const Finisher<kThreadColumns> finisher(args_.epilogue, column, group_ * args_.group_outputs + channel,
+                                            args_.group_outputs - channel);
+    // Registers cannot be indexed, and an epilogue for every row would be most of the code. So rows move up.
+#pragma unroll 2
+    for (int row = 0; row < Base::kThreadRows; ++row) {
+      const int pixel = first_pixel_ + this->summed_row(row);
+      if (pixel >= args_.x.geometry.pixels) return;
+      finisher(pixel, sums[0]);
+      for (int next = 1; next < Base::kThreadRows; ++next) sums[next - 1] = sums[next];
+    }
+  }
+
+ private:
   // One step ahead, so that no copy waits for its address. The table has a spare step at its end.
   void prefetch_taps() {
     for (int i = 0; i < kChunkTaps; ++i) taps_[i] = next_taps_[i];
@@ -124,11 +90,9 @@ class Feeder {
   }
 
   const GemmArguments& args_;
-  const int chunk_ = threadIdx.x % kStepChunks;
-  const int first_channel_;
+  const int first_pixel_, first_column_, group_;
   const Tap* next_taps_;
   const Chunk* weights_;
-  Origin origins_[kRowSlots];
-  int columns_[kRowSlots];
+  Origin origins_[Base::kRowSlots];
   Tap taps_[kChunkTaps];
 };

@@ -49,9 +49,9 @@ inline Run<u32, 4> load_matrices(const Run<u32, 4>* row) {
 
 // The warp adds A (16 x 32) times B (32 x 8) to C. With g = lane / 4 and t = lane % 4, the PTX ISA's
 // "Matrix Fragments for mma.m16n8k32" gives each lane:
-//   a[0]  A[g][4t...]        a[1]  A[g + 8][4t...]         b0  B[4t...][g]         upper  C[g][2t, 2t + 1]
-//   a[2]  A[g][16 + 4t...]   a[3]  A[g + 8][16 + 4t...]    b1  B[16 + 4t...][g]    lower  C[g + 8][2t, 2t +
-//   1]
+//   a[0]  A[g][4t...]          a[2]  A[g][16 + 4t...]          upper  C[g][2t, 2t + 1]
+//   a[1]  A[g + 8][4t...]      a[3]  A[g + 8][16 + 4t...]      lower  C[g + 8][2t, 2t + 1]
+//   b0    B[4t...][g]          b1    B[16 + 4t...][g]
 template <bool kSigned>
 void mma(const Run<u32, 4>& a, u32 b0, u32 b1, int* upper, int* lower) {
 #define QUANTKIT_MMA(a_type)                                                             \

@@ -47,7 +47,7 @@ def _struct_checks(struct):
         if layout(hint) == POINTER:
             yield f"std::is_pointer_v<{member}>"
         elif get_origin(hint) is tuple:
-            yield f"std::is_same_v<{member}, int[{len(get_args(hint))}]>"
+            yield f"std::is_same_v<{member}, {get_args(hint)[0].__name__}[{len(get_args(hint))}]>"
         else:
             yield f"std::is_same_v<{member}, {hint.__name__}>"
             if hint not in (int, float):

@@ -1,4 +1,3 @@
-import os
 from importlib import import_module
 
 import pytest
@@ -6,17 +5,6 @@ import pytest
 import quantkit as qk
 from quantkit.backends.cuda.backend import CudaBackend
 from tests.backends.cuda.emulated import EmulatedDevice
-
-
-@pytest.fixture(scope="session")
-def missing():
-    """Skips the test, or fails it if QUANTKIT_TEST_REQUIRE lists what is missing."""
-
-    def report(name, reason):
-        required = name in os.environ.get("QUANTKIT_TEST_REQUIRE", "").split(",")
-        (pytest.fail if required else pytest.skip)(reason)
-
-    return report
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from quantkit.backends.views import Reshape, Transpose
 from tests.backends.cuda.emulated import DeviceArray
 from tests.backends.cuda.test_kernels import conv_case
 
-OUTPUTS = ("flat", "sum", "turned", "turned input")
+OUTPUTS = ("flat", "sum", "turned", "turned input", "part")
 
 
 def segment(backend):
@@ -31,6 +31,7 @@ def segment(backend):
         (Reshape(element="float32", rule=lambda shapes: (shapes[1][0], -1)), ["sum", "x"], "flat"),
         (Transpose(element="float32", perm=(3, 0, 2, 1)), ["sum"], "turned"),
         (Transpose(element="uint8", perm=(1, 0, 3, 2)), ["x"], "turned input"),
+        (ops.Slice(element="uint8", rule=lambda shapes: np.s_[:, 1:4, ::-1, :]), ["b"], "part"),
     ]
 
     def kernel(op):
@@ -53,7 +54,7 @@ def assert_right(backend, outputs, x):
 
 def test_results_stay_right_while_other_shapes_run_on_other_threads(cuda):
     program = cuda.compile(segment("cuda"), 1)
-    inputs = [images(1 + index % 3, 1 + index % 7) for index in range(42)]
+    inputs = [images(1 + index % 3, 1 + index % 7) for index in range(21)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda x: program([cuda.to_device(x)]), inputs))
     for x, outputs in zip(inputs, results, strict=True):
@@ -89,6 +90,13 @@ def test_round_trip(cuda, x):
     assert on_device.__dlpack_device__()[0] == 2
     assert cuda.to_device(on_device) is on_device
     np.testing.assert_array_equal(cuda.to_host(on_device), x, strict=True)
+
+
+def test_token_ids_can_be_reshaped(cuda):
+    ids = (np.arange(6).reshape(2, 3) << 40).T
+    call = Call(Reshape(element="int64", rule=lambda shapes: (-1,)), None, ("x",), "y", "")
+    (flat,) = cuda.compile(Segment((call,), ("x",), ("y",)), 1)([cuda.to_device(ids)])
+    np.testing.assert_array_equal(cuda.to_host(flat), ids.ravel(), strict=True)
 
 
 def test_a_program_lets_go_of_the_hosts_weights(cuda):

@@ -35,7 +35,7 @@ def compiled(source, architecture):
 
 @cache
 def ptx(source):
-    text = compiler.compile_source(source, "compute_80").binary.decode()
+    text = compiled(source, 80).ptx.decode()
     return {body.partition("(")[0]: body for body in text.split(".entry ")[1:]}
 
 
@@ -54,7 +54,7 @@ def kernels_in(cubin):
 @pytest.mark.parametrize(("row", "architecture"), CLAIMS)
 def test_row_is_in_the_binary_and_never_spills(row, architecture):
     for entry in (*KERNELS[row.id].entries, *COPIES):
-        binary, log = compiled(entry.source, architecture)
+        binary, _, log = compiled(entry.source, architecture)
         assert entry.name in kernels_in(binary)
         assert "warning" not in log
         report = re.search(rf"Function properties for {entry.name}\n(.*)", log)[1]
@@ -94,12 +94,17 @@ def test_float_arithmetic_is_ieee(entry):
         ("gemm_mma.cu", "gemm_mma_int8_tile64_tap16", [r"m16n8k32\S+s8\.s8", r"cp\.async.*, 16;"]),
         ("gemm_dp4a.cu", "gemm_dp4a_uint8_tile64_tap16", ["dp4a.u32.s32", "ld.shared.v4", "st.shared.v4"]),
         ("depthwise.cu", "depthwise_int8_tap16", ["dp4a.s32.s32", "ld.global.v4.u32", "st.global.v4.u32"]),
+        ("gemm_mma.cu", "matmul_mma", [r"m16n8k32\S+s8\.s8", "ld.global.v4.u32"]),
         ("pooling.cu", "max_pool_by_thread", ["ld.global.v4.u32", "st.global.v4.u32"]),
         ("elementwise.cu", "add", ["ld.global.v4.u32", "st.global.v4.u32"]),
     ],
 )
 def test_kernels_use_the_wide_instructions(source, kernel, instructions):
     assert [wanted for wanted in instructions if not re.search(wanted, ptx(source)[kernel])] == []
+
+
+def test_a_card_newer_than_nvrtc_gets_ptx():
+    assert b".entry resize(" in compiler.compile_source("resize.cu", "compute_90").binary
 
 
 def test_a_failed_compilation_is_a_kernel_error_with_the_log():
@@ -109,17 +114,17 @@ def test_a_failed_compilation_is_a_kernel_error_with_the_log():
 
 def test_binaries_are_cached_and_a_damaged_one_is_rebuilt(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    binary = compiler.cached_binary("pooling.cu", "sm_75")
+    binary = compiler.cached_binary("rows.cu", "sm_75")
     (stored,) = (tmp_path / "quantkit" / "cuda").iterdir()
     with monkeypatch.context() as patch:
         patch.delattr(compiler, "compile_source")
-        assert compiler.cached_binary("pooling.cu", "sm_75") == binary
+        assert compiler.cached_binary("rows.cu", "sm_75") == binary
     stored.write_bytes(stored.read_bytes()[:-100])
-    assert kernels_in(compiler.cached_binary("pooling.cu", "sm_75")) == kernels_in(binary)
+    assert kernels_in(compiler.cached_binary("rows.cu", "sm_75")) == kernels_in(binary)
     assert stored.stat().st_size > len(binary)
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    assert "add" in kernels_in(compiler.cached_binary("elementwise.cu", "sm_75"))
+    assert "resize" in kernels_in(compiler.cached_binary("resize.cu", "sm_75"))

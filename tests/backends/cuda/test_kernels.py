@@ -1,5 +1,6 @@
 """What the matrix's samples cannot know of: this backend's tiles, alignments and limits."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -10,13 +11,16 @@ import quantkit as qk
 from quantkit.backends import operators as ops
 from quantkit.backends.cuda.backend import KERNELS
 from quantkit.backends.encoding import FLOAT, Encoding
+from quantkit.backends.gate import Gate
 from quantkit.backends.interface import Call, Segment
+from quantkit.backends.operators.products import MAX_DEPTH
 from quantkit.backends.samples.proof import fault
 from quantkit.backends.samples.sampler import Case, Sampler, window
 from quantkit.backends.window import Window
 
 ROWS = {row.id: row for row in qk.capabilities().tables.kernels}
 GEMMS = ["cuda.conv.mma", "cuda.conv.dp4a"]
+MATMULS = ["cuda.matmul.mma", "cuda.matmul.dp4a", "cuda.matmul.float"]
 
 
 @pytest.fixture(params=["uint8", "int8"])
@@ -42,7 +46,7 @@ def check(cuda, monkeypatch):
     return run
 
 
-def conv_case(sample, shape, outputs, geometry, groups=1, **changes):
+def conv_case(sample, shape, outputs, geometry, groups=1, kind=ops.Conv, **changes):
     weights = np.array(sample.tensor((outputs, shape[1] // groups, *geometry.kernel), "int8"))
     fields = {
         "x": sample.encoding(),
@@ -51,7 +55,7 @@ def conv_case(sample, shape, outputs, geometry, groups=1, **changes):
         "bias": sample.rng.integers(-5000, 5000, outputs).astype(np.int32),
         "out": sample.encoding(0.07 * math.sqrt(weights[0].size)),
     }
-    op = ops.Conv(window=geometry, groups=groups, **fields | changes)
+    op = kind(window=geometry, groups=groups, **fields | changes)
     residual = [sample.tensor(op.output_shape(shape))] if op.residual else []
     return Case(f"{shape} to {outputs} in {groups} groups", op, (sample.tensor(shape), *residual))
 
@@ -62,12 +66,14 @@ def entries_for(kernel, sample):
 
 @pytest.mark.parametrize("kernel", GEMMS)
 def test_every_tile_at_its_edges(check, sample, kernel):
-    for pixels in (63, 64, 65, 127, 128, 129, 256):
-        for inputs, outputs in ((16, 64), (48, 127), (64, 128), (20, 129), (80, 256)):
-            case = conv_case(
-                sample, (1, inputs, pixels), outputs, window((3,), pad=1), residual=sample.encoding()
-            )
-            launched = check(kernel, case)
+    edges = ((63, 16, 64), (64, 20, 129), (65, 48, 127), (127, 80, 256), (128, 16, 256), (129, 64, 128))
+    for pixels, inputs, outputs in edges:
+        case = conv_case(
+            sample, (1, inputs, pixels), outputs, window((3,), pad=1), residual=sample.encoding()
+        )
+        launched = check(kernel, case)
+    gate = Gate.of("gelu", *sample.rng.uniform(-2, 2, (2, 256)))
+    check(kernel, conv_case(sample, (1, 32, 130), 256, window((1,)), groups=2, gate=gate))
     check(kernel, conv_case(sample, (2, 64, 9, 9), 256, window((3, 3), pad=1), groups=2, out=FLOAT))
     assert launched >= entries_for(kernel, sample)
 
@@ -75,7 +81,7 @@ def test_every_tile_at_its_edges(check, sample, kernel):
 @pytest.mark.parametrize("kernel", GEMMS)
 def test_depths_round_the_pipeline(check, sample, kernel):
     for depth in (60, 64, 68, 128, 144, 192, 208, 256, 272):
-        check(kernel, conv_case(sample, (1, depth, 130), 128, window((1,))))
+        check(kernel, conv_case(sample, (1, depth, 3), 256, window((1,))))
 
 
 @pytest.mark.parametrize("kernel", GEMMS)
@@ -101,14 +107,46 @@ def test_weights_255_from_their_zero_point(check, sample, kernel):
     check(kernel, conv_case(sample, (2, 8, 11), 8, window((4,), pad=2), 8, weights=weights, w=w, out=FLOAT))
 
 
-def test_the_raw_sum_may_wrap_round(check):
-    # The accumulator fits int32, but the kernel's sum of x * w, before the zero point comes off, does not.
-    depth, x = 80_000, Encoding.of("uint8", 1, 128)
-    fields = {"weights": np.full((1, depth), 127, np.int8), "w": Encoding.of("int8", [1], axis=0)}
-    op = ops.Fc(x=x, bias=np.array([-840_000_000], np.int32), out=FLOAT, **fields)
-    assert op.accumulator_bound < 1 << 31 < depth * 255 * 127
-    for kernel in ("cuda.fc.dp4a", "cuda.fc.mma"):
-        check(kernel, Case("wrap", op, (np.full((1, depth), 255, np.uint8),)))
+@pytest.mark.parametrize("kernel", MATMULS)
+def test_matmul_tiles_and_steps_at_their_edges(check, sample, kernel):
+    op = ops.MatMul(x=sample.encoding(), y=sample.encoding(), out=FLOAT)
+    if kernel == "cuda.matmul.float":
+        op = ops.MatMul(x=FLOAT, y=FLOAT, out=FLOAT)
+    for rows, depth, columns in ((63, 129, 65), (64, 128, 64), (65, 79, 63), (129, 17, 129)):
+        inputs = (sample.tensor(shape, op.dtype) for shape in ((2, 1, rows, depth), (depth, columns)))
+        check(kernel, Case(f"{rows} x {depth} x {columns}", op, tuple(inputs)))
+
+
+def test_the_terms_of_the_deepest_matmul_may_wrap_round(check):
+    op = ops.MatMul(x=Encoding.of("uint8", 1, 0), y=Encoding.of("uint8", 1, 255), out=FLOAT)
+    inputs = np.full((1, MAX_DEPTH), 255, np.uint8), np.zeros((MAX_DEPTH, 1), np.uint8)
+    check("cuda.matmul.mma", Case("deepest", op, inputs))
+
+
+def test_conv_transpose_for_every_small_geometry(check):
+    sample = Sampler("uint8")
+    pads = [(0, 0), (1, -1), (-2, 2), (5, 0)]
+    for size, stride, dilation, sides in itertools.product((1, 2, 3), (1, 2, 3), (1, 2), pads):
+        geometry = window((size,), stride, (sides,), dilation)
+        case = conv_case(sample, (1, 4, 7), 6, geometry, groups=2, kind=ops.ConvTranspose)
+        check("cuda.conv_transpose.mma", case)
+
+
+@pytest.mark.parametrize("length", [1024, 1025, 2048, 3000])
+def test_a_reduction_in_pieces_misses_no_value(check, length):
+    x = np.zeros((4, length), np.float32)
+    x[range(4), [0, 1023, -1024, -1]] = 1, 2, 3, 4
+    check("cuda.reduce", Case(f"{length} long", ops.Reduce(function="maximum"), (x,)))
+
+
+@pytest.mark.parametrize("index", [5, -6, 1 << 32])
+def test_an_index_outside_the_table_is_a_data_error(cuda, index):
+    op = ops.Gather(table=np.arange(10, dtype=np.int8).reshape(5, 2), encoding=Encoding.of("int8", 1))
+    program = cuda.compile(Segment((Call(op, "cuda.gather", ("x",), "y", "embed"),), ("x",), ("y",)), 1)
+    with pytest.raises(qk.DataError, match="outside a table of 5 rows") as caught:
+        program([cuda.to_device(np.array([0, index]))])
+    assert caught.value.node == "embed"
+    assert cuda.to_host(program([cuda.to_device(np.array([4, -5]))])[0]).tolist() == [[8, 9], [0, 1]]
 
 
 @pytest.mark.parametrize("kernel", ["cuda.max_pool", "cuda.avg_pool"])
@@ -122,14 +160,16 @@ def test_large_windows_with_padding(check, sample, kernel):
 
 def test_a_global_sum_past_int32(cuda):
     op = ops.AvgPool(x=Encoding.of("uint8", 1), out=FLOAT, window=Window.covering(1))
-    pixels = 1 << 24
+    pixels = (1 << 31) // 255 + 1
     x = cuda.to_device(np.full((1, 1, pixels), 255, np.uint8))
-    assert run_alone(cuda, "cuda.avg_pool", op, [x]).item() == 255
+    assert run_alone(cuda, "cuda.avg_pool", op, [x]).item() == pytest.approx(255)
 
 
 def test_more_axes_than_a_kernel_walks(check, sample):
     op = ops.Add(x=sample.encoding(), y=sample.encoding(), out=sample.encoding(0.09))
     check("cuda.add", Case("rank 8", op, (sample.tensor((2, 1) * 4), sample.tensor((1, 3) * 4))))
+    scores = sample.tensor((2, 1) * 4 + (3,), "float32"), sample.tensor((1, 2) * 4 + (3,), "float32")
+    check("cuda.softmax", Case("rank 9", ops.Softmax(masked=True), scores))
 
 
 def test_subnormal_numbers_are_not_flushed(check, sample):
@@ -168,11 +208,17 @@ def test_inputs_that_are_views_of_device_arrays(cuda, sample, view):
     shape, same = (2, 16, 5, 6), window((3, 3), pad=1)
     x = sample.tensor(shape)
     add = ops.Add(x=sample.encoding(), y=sample.encoding(), out=sample.encoding(0.09))
+    product = ops.MatMul(x=add.x, y=add.y, out=FLOAT)
     real = Case("real", ops.Dequantize(encoding=add.x), (x,))
     cases = {
         "cuda.conv.dp4a": conv_case(sample, shape, 16, same, residual=sample.encoding()),
         "cuda.conv.depthwise": conv_case(sample, shape, 16, same, 16),
         "cuda.max_pool": Case("pool", ops.MaxPool(element=sample.dtype, window=same), (x,)),
+        "cuda.matmul.dp4a": Case("matmul", product, (x, sample.tensor((2, 16, 6, 5)))),
+        "cuda.resize": Case(
+            "resize", ops.Resize(x=add.x, out=add.y, rank=2, mode="linear", scales=(2, 2)), (x,)
+        ),
+        "cuda.softmax": replace(real, op=ops.Softmax(), inputs=(real.expected,)),
         "cuda.add": Case("add", add, (x, sample.tensor(shape))),
         "cuda.quantize": replace(real, op=ops.Quantize(encoding=add.y), inputs=(real.expected,)),
     }

@@ -49,7 +49,7 @@ def test_device_arrays_in_give_device_arrays_out(cuda, demo_model, monkeypatch):
 def test_a_float_node_between_two_stretches_on_the_card(cuda):
     graph = Builder()
     first = graph.round(graph.conv(graph.round(graph.input([1, 4, 5, 5])), 4, 8))
-    model = graph.model(graph.conv(graph.round(graph.node("Sin", first)), 8, 3))
+    model = graph.model(graph.conv(graph.round(graph.node("Hardmax", first)), 8, 3))
     session, x = qk.Session(model, backend="cuda", fallback="ignore"), normal(1, 4, 5, 5)
     assert {step.backend for step in session.explain()} == {"cuda", "float"}
     expected = only(qk.Session(model, backend="reference", fallback="ignore").run(x))

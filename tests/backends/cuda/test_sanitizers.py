@@ -25,7 +25,7 @@ from quantkit.backends.cuda.weighted import depthwise
 
 backend, launches = load(), []
 op = conv_case(Sampler("uint8"), (1, 16, 4), 16, window((1,)), groups=16).op
-x = Tensor.empty((1, 16, 4), "uint8", (0, 2, 1))
+x = Tensor.new("uint8", (1, 16, 4), (0, 2, 1))
 memory = backend.to_device(np.zeros({size}, np.uint8))[{start}:]
 with backend.device.working():
     out = depthwise(backend.device, op)(launches, [x], x.shape)

@@ -1,8 +1,5 @@
 """What must work, in a fresh process, on a machine that has no CUDA."""
 
-import subprocess
-import sys
-
 _PRELUDE = """
 import sys
 import quantkit as qk
@@ -16,29 +13,23 @@ assert qk.capabilities().supports("conv", "cuda", "uint8")
 """
 
 
-def run(script):
-    result = subprocess.run([sys.executable, "-c", _PRELUDE + script], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-def test_planning_needs_no_cupy_and_running_says_that_it_does():
+def test_planning_needs_no_cupy_and_running_says_that_it_does(python):
     attempt = """
 try:
     qk.Session(model, backend="cuda")
 except qk.BackendUnavailableError as error:
     print(error)
 """
-    assert "needs CuPy, which is not installed" in run(
-        "sys.modules['cupy'] = None" + _PLAN_FOR_CUDA + attempt
+    assert "needs CuPy, which is not installed" in python(
+        _PRELUDE + "sys.modules['cupy'] = None" + _PLAN_FOR_CUDA + attempt
     )
 
 
-def test_importing_quantizing_and_running_on_the_cpu_never_touch_cuda():
+def test_importing_quantizing_and_running_on_the_cpu_never_touch_cuda(python):
     script = """
 [getattr(qk, name) for name in qk.__all__]
 images = demo.load().calibration[:4]
 qk.Session(qk.quantize(demo.MODEL, images, target="cuda", effort="fast")).run(images)
 print([name for name in sys.modules if name.startswith(("cupy", "cuda", "quantkit.backends.cuda"))])
 """
-    assert run(script) == "[]\n"
+    assert python(_PRELUDE + script) == "[]"

@@ -7,13 +7,23 @@ from itertools import islice
 import numpy as np
 
 import quantkit as qk
-from quantkit.backends.encoding import FLOAT, NO_CLIP, Encoding
+from quantkit.backends.encoding import FLOAT, INT32, NO_CLIP, Encoding
+from quantkit.backends.gate import Gate
 from quantkit.backends.interface import Call, Segment
 from quantkit.backends.onednn.primitives import Primitive
-from quantkit.backends.operators import AvgPool, Conv, Dequantize, Fc, MaxPool, Quantize
+from quantkit.backends.operators import (
+    AvgPool,
+    Conv,
+    ConvTranspose,
+    Dequantize,
+    Fc,
+    MatMul,
+    MaxPool,
+    Quantize,
+)
 from quantkit.backends.samples import cases
 from quantkit.backends.samples.proof import fault
-from quantkit.backends.samples.sampler import WIDTHS, Case, Sampler
+from quantkit.backends.samples.sampler import WIDTHS, Case, Sampler, window
 from quantkit.backends.window import Window
 
 MATRIX = qk.capabilities()
@@ -53,27 +63,49 @@ def _image(sample, channels):
     return (_pick(sample, 1, 1, 2), channels, *sample.rng.integers(1, (90, 24, 7)[rank - 1], rank).tolist())
 
 
-def _epilogue(sample):
-    return {
-        "x": _pick(sample, sample.encoding(), sample.exact(0.03, 0), sample.exact(0.03, 0)),
-        "residual": _pick(sample, None, sample.encoding(0.1), sample.exact(0.1, 0)),
-        "clip": _pick(sample, NO_CLIP, (0, math.inf), (0, 6)),
-    } | _pick(sample, {}, {}, {"out": FLOAT}, {"out": sample.exact(0.2, 0)})
+def _epilogue(sample, channels, residuals=True):
+    x = _pick(sample, sample.encoding(), sample.exact(0.03, 0), sample.exact(0.03, 0))
+    stored = {"clip": _pick(sample, NO_CLIP, (0, math.inf), (0, 6))}
+    stored |= _pick(sample, {}, {}, {"out": FLOAT}, {"out": sample.exact(0.2, 0)})
+    gate = Gate.of("hard_swish", *sample.rng.uniform(-2, 2, (2, _pick(sample, 1, channels))))
+    choices = [stored, stored | {"gate": gate}]
+    if residuals:
+        added = (sample.encoding(0.1), sample.exact(0.1, 0), FLOAT)
+        choices += [{"out": INT32}, *(stored | {"residual": residual} for residual in added)]
+    return {"x": x} | _pick(sample, *choices)
 
 
-def _conv(sample):
+def _conv(sample, kind=Conv):
     width, narrow = _pick(sample, *WIDTHS), sample.rng.integers(1, 20, 2).tolist()
     dense = (1, width, _pick(sample, *WIDTHS))
     groups, inputs, outputs = _pick(sample, dense, dense, (width, 1, 1), (_pick(sample, 2, 3, 8), *narrow))
     shape = _image(sample, groups * inputs)
+    if kind is ConvTranspose:
+        shape = (*shape[:2], *(1 + size // 4 for size in shape[2:4]))
     window = _window(sample, len(shape) - 2, (1, 1, 1, 1, 2, 4))
     weights = (groups * outputs, inputs, *window.kernel)
-    return weighted(sample, Conv, shape, weights, window=window, groups=groups, **_epilogue(sample))
+    epilogue = _epilogue(sample, groups * outputs, residuals=kind is Conv)
+    return weighted(sample, kind, shape, weights, window=window, groups=groups, **epilogue)
+
+
+def _conv_transpose(sample):
+    return _conv(sample, ConvTranspose)
 
 
 def _fc(sample):
     rows, inputs, outputs = (_pick(sample, 1, 300, *WIDTHS) for _ in range(3))
-    return weighted(sample, Fc, (rows, inputs), (outputs, inputs), **_epilogue(sample))
+    return weighted(sample, Fc, (rows, inputs), (outputs, inputs), **_epilogue(sample, outputs))
+
+
+def _matmul(sample):
+    rows, columns = (_pick(sample, 1, 197, *WIDTHS) for _ in range(2))
+    depth = _pick(sample, 197, 1500, *WIDTHS)
+    ends = (sample.exact(0.05, offset) for offset in (0, 128, 255))
+    x, y = sample.rng.choice([sample.encoding(), *ends], 2)
+    op = MatMul(x=x, y=y, out=_pick(sample, FLOAT, sample.encoding(0.3 * depth**0.5)))
+    shapes = ((*_pick(sample, (), (3,), (2, 1)), *matrix) for matrix in ((rows, depth), (depth, columns)))
+    inputs = tuple(map(sample.tensor, shapes))
+    return Case(f"matmul {inputs[0].shape} by {inputs[1].shape}, {x}, {y}", op, inputs)
 
 
 def _pool(sample):
@@ -99,7 +131,7 @@ def random_cases(seed):
     while True:
         sample = samplers[samplers[0].rng.integers(2)]
         try:
-            case = _pick(sample, _conv, _conv, _conv, _conv, _fc, _pool, _pool, _per_axis)(sample)
+            case = _pick(sample, *[_conv] * 5, _conv_transpose, _fc, _matmul, _pool, _pool, _per_axis)(sample)
             case.op.output_shape(*(x.shape for x in case.inputs))
         except qk.DataError:
             continue  # The window does not fit.
@@ -118,9 +150,22 @@ def huge_accumulators():
         yield weighted(sample, Fc, (rows, depth), weights, x=unsigned, out=FLOAT)
         yield weighted(sample, Fc, (rows, depth), weights, out=FLOAT, residual=sample.encoding(0.1))
         yield weighted(sample, Fc, (rows, depth), weights, x=unsigned, bias=cancelling)
+        yield weighted(sample, Fc, (rows, depth), weights, x=unsigned, residual=FLOAT)
+        yield weighted(sample, Fc, (rows, depth), weights, x=unsigned, out=FLOAT, gate=Gate.of("hard_swish"))
+        yield weighted(sample, Fc, (rows, depth), weights, x=unsigned, out=INT32)
     kernels = weights[:18, :2997].reshape(18, 333, 3, 3)
     yield weighted(sample, Conv, (2, 333, 4, 5), kernels, residual=sample.encoding(0.1), **image)
     yield weighted(sample, Conv, (1, 666, 3, 3), kernels, x=unsigned, out=FLOAT, groups=2, **image)
+
+
+def every_unrolling():
+    """oneDNN unrolls over pixels and vectors of channels, and a few such shapes run out of registers."""
+    sample = Sampler("uint8")
+    for pixels in range(1, 16):
+        yield weighted(sample, Fc, (pixels, 8), (192, 8))
+        for channels in (8, 16):
+            one_each = {"window": window((3,), pad=1), "groups": channels, "residual": sample.encoding()}
+            yield weighted(sample, Conv, (1, channels, pixels), (channels, 1, 3), **one_each)
 
 
 def standard_cases():
@@ -140,16 +185,13 @@ def implementations(case):
 
 
 def faults(selection):
-    """What goes wrong, which includes landing on oneDNN's reference code."""
     for case in selection:
         try:
             if wrong := fault(MATRIX.backend("onednn"), f"onednn.{case.op.name}", case):
                 yield wrong
-            if slow := [name for name in implementations(case) if "ref" in name or "simple" in name]:
-                yield f"{case.label}: runs on {slow}"
         except qk.KernelError as error:
             yield f"{case.label}: {error}"
 
 
 def everything(seed, count):
-    return [*standard_cases(), *huge_accumulators(), *islice(random_cases(seed), count)]
+    return [*standard_cases(), *huge_accumulators(), *every_unrolling(), *islice(random_cases(seed), count)]

@@ -25,6 +25,24 @@ using std::max, std::min;
 
 inline int __float_as_int(float v) { return __builtin_bit_cast(int, v); }
 
+inline float __int_as_float(int v) { return __builtin_bit_cast(float, v); }
+
+inline float __shfl_xor_sync(u32 members, float value, int mask) {
+  if (members != ~0u) emulator::fail("the emulator shuffles only whole warps");
+  struct Lane {
+    float value;
+    int mask;
+    float result;
+  } mine{value, mask, 0};
+  emulator::await_warp(
+      [](void* const(&lanes)[32]) {
+        const auto lane = [&](int index) { return static_cast<Lane*>(lanes[index]); };
+        for (int i = 0; i < 32; ++i) lane(i)->result = lane(i ^ lane(i)->mask)->value;
+      },
+      &mine);
+  return mine.result;
+}
+
 inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
   const uint64_t bytes = static_cast<uint64_t>(b) << 32 | a;
   u32 result = 0;

@@ -1,0 +1,57 @@
+"""Launches of kernels/resize.cu."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from quantkit.backends.cuda.device import Device, Entry
+from quantkit.backends.cuda.elementwise import dense
+from quantkit.backends.cuda.plan import Launch, Launches, Step, constant
+from quantkit.backends.cuda.structs import Decoder, Encoder, Geometry, ceil_div
+from quantkit.backends.cuda.tensors import Tensor
+from quantkit.backends.operators import Resize, Shape
+from quantkit.backends.strided import channels_last
+from quantkit.backends.window import Axis
+
+_THREAD_CHANNELS = 16
+
+
+class ResizeArguments(NamedTuple):
+    x: Tensor
+    out: Tensor
+    z_places: Tensor
+    y_places: Tensor
+    x_places: Tensor
+    geometry: Geometry
+    decoder: Decoder
+    encoder: Encoder
+
+
+RESIZE = Entry("resize.cu", "resize", ResizeArguments)
+
+
+def resize(device: Device, op: Resize) -> Step:
+    def step(launches: Launches, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
+        x, order = inputs[0], channels_last(len(shape))
+        tables = [np.zeros((1, 2), np.int32)] * (3 - op.rank)
+        tables += (
+            np.column_stack([low, weight.view(np.int32)]) for low, _, weight in op.taps(x.shape, shape)
+        )
+        z_places, y_places, x_places = (constant(device, table) for table in tables)
+        axes = [Axis(size, 1, 1, 1, 0, 0, out) for size, out in zip(x.shape[2:], shape[2:], strict=True)]
+        geometry = Geometry.of(axes, batch=shape[0], channels=shape[1])
+        out, coders = (
+            Tensor.new(op.out_dtype, shape, order),
+            (Decoder.of(op.x, op.out), Encoder.of(op.out, op.clip)),
+        )
+        arguments = ResizeArguments(
+            dense(launches, x, order), out, z_places, y_places, x_places, geometry, *coders
+        )
+        threads = geometry.pixels * ceil_div(shape[1], _THREAD_CHANNELS)
+        launches.append(Launch(RESIZE, ceil_div(threads, RESIZE.threads), arguments))
+        return out
+
+    return step
