@@ -36,7 +36,7 @@ def compare(
     html: Annotated[Path | None, typer.Option(help="Also write a self-contained page.")] = None,
     form: FormatOption = Format.table,
 ) -> None:
-    """Measure an int8 model against its float original, layer by layer."""
+    """Measure an int8 model against float, layer by layer."""
     source = pictures.open(data, load(quantized))
     if html:
         check_output(html, [*load(float_model).files, *load(quantized).files, *source.files, labels or data])

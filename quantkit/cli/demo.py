@@ -18,7 +18,7 @@ _TIMING_SECONDS = 0.5
 
 
 def demo() -> None:
-    """Quantize a small trained CNN that comes with quantkit, and run it on every backend here."""
+    """Quantize and run a small CNN that comes with quantkit."""
     images = fashion.load()
     batches = np.split(images.test, len(images.test) // _BATCH)
     missing = {name: absence(name) for name in built_in()}

@@ -19,7 +19,7 @@ def explain(
     form: FormatOption = Format.table,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 if any step is a fallback.")] = False,
 ) -> None:
-    """Show which kernel runs each step of a model, and why any does not run where asked."""
+    """Show which kernel runs each step, and every fallback."""
     steps = qk.explain(model, backend=backend)
     fallbacks = counted(sum(step.fallback for step in steps), "fallback")
     if form == "json":

@@ -85,6 +85,11 @@ class PictureFlags:
             flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
             raise OptionError(f"Arrays are used as they are, so leave out what is for pictures: {flags}.")
         note(f"Reading {data}")
+        raw = not isinstance(data, ImageFolder) or data.preprocessing.dtype == "uint8"
+        if not raw and not {"mean", "std"} & set(options):
+            note(
+                "If the model was trained on normalised pixels, give --preset imagenet, or --mean and --std."
+            )
         return data
 
 

@@ -29,10 +29,10 @@ def quantize(
     pictures: PictureFlags,
     data: Annotated[Path | None, typer.Option(help=f"Calibration samples. {DATA_HELP}")] = None,
     target: Annotated[str, typer.Option(metavar="NAME", help="A backend, or onnxruntime.")] = "native",
-    activations: Annotated[str, typer.Option(metavar="uint8|int8")] = "uint8",
+    activations: Annotated[str, typer.Option(metavar="uint8|int8", help="Their type.")] = "uint8",
     per_channel: Annotated[bool, typer.Option("--per-channel/--per-tensor", help="Weight scales.")] = True,
     mode: Annotated[str, typer.Option(metavar="static|dynamic", help="dynamic needs no data.")] = "static",
-    effort: Annotated[str, typer.Option(metavar="fast|normal")] = "normal",
+    effort: Annotated[str, typer.Option(metavar="fast|normal", help="normal makes less error.")] = "normal",
     method: Annotated[
         str | None, typer.Option(metavar="NAME", help="For ranges: minmax, percentile, entropy or mse.")
     ] = None,

@@ -19,10 +19,12 @@ def check_output(
     output = Path(path)
     if "\0" in str(output):
         raise error(f"The output {str(output)!r} holds a null character; give a file name.")
-    if os.path.isdir(output):  # noqa: PTH112 (never raises)
-        raise error(f"The output {str(output)!r} is a folder; give a file name.")
-    if not os.path.isdir(output.parent):  # noqa: PTH112
-        raise error(f"Cannot write {str(output)!r}: its folder does not exist. Create it first.")
+    with suppress(OSError):  # Writing will name the cause.
+        if output.exists() and not output.is_file():
+            kind = "a folder" if output.is_dir() else "not a regular file"
+            raise error(f"The output {str(output)!r} is {kind}; give a file name.")
+        if not output.parent.is_dir():
+            raise error(f"Cannot write {str(output)!r}: its folder does not exist. Create it first.")
     for source in inputs:
         with suppress(OSError, ValueError):
             if output.samefile(source):
@@ -35,10 +37,9 @@ def check_output(
 @contextmanager
 def atomic_write(path: str | os.PathLike[str], error: type[QuantkitError] = ModelError) -> Iterator[BinaryIO]:
     """A file that replaces `path` only once it is whole and on disk. An OS failure is raised as `error`."""
+    check_output(path, (), error)
     try:
         target = Path(os.path.realpath(path))
-        if target.exists() and not target.is_file():
-            raise error(f"Cannot write {path}: it is not a regular file. Give a file name.")
         draft = target.with_name(f".quantkit-{secrets.token_hex(6)}.tmp")
         try:
             with draft.open("xb") as file:

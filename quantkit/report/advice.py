@@ -36,6 +36,9 @@ def advice(
 
 
 def _on_accuracy(result: Comparison, classes: int, options: Mapping[str, Any]) -> Iterator[str]:
+    if all(step.backend == "float" and not step.fallback for step in result.steps):
+        yield "The second model has no step in int8. If quantkit made it, the reasons are in `explain`."
+        return
     if result.float_top1 is not None and result.float_top1 < min(2 / classes + 0.05, 0.6):
         yield (
             f"The float model itself gets only {result.float_top1:.1%} right. Check the preprocessing, "
