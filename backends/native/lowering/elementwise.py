@@ -33,14 +33,16 @@ def _elementwise(
     kernel: _core.Kernel, constants: Sequence[NDArray[Any]] = (), axis: int | None = None
 ) -> Lowered:
     """The `constants` become operands, after the first input. Each is one value, or runs along `axis`."""
+    stacked = np.array(constants, np.float32)
 
     def emit(site: Site) -> Tensor:
         first, *others = site.inputs
-        rank = len(first.shape)
-        shape = () if axis is None else (-1,) + (1,) * (rank - 1 - axis % rank)
-        placed = [
-            site.builder.constant(np.asarray(values, np.float32).reshape(shape)) for values in constants
-        ]
+        placed = []
+        if constants:
+            rank, table = len(first.shape), site.builder.constant(stacked)
+            shape = () if axis is None else (stacked.shape[1],) + (1,) * (rank - 1 - axis % rank)
+            strides = (table.item_size,) * len(shape)
+            placed = [table.viewed(shape, strides, row * table.strides[0]) for row in range(len(stacked))]
         out = site.output_like_input()
         site.builder.emit(kernel, out, *(x.broadcast(site.shape) for x in (first, *placed, *others)))
         return out

@@ -76,21 +76,13 @@ def _conv_of(op: ops.ConvTranspose, axes: Sequence[_Axis], phases: Sequence[Phas
 def _pairs(
     axes: Sequence[_Axis], phases: Sequence[Phase], stacked: Tensor, whole: Tensor
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The same values in the conv's result and in the op's: for each phase, or all at once if none is cropped."""
-    _, channels, *sizes = whole.shape
-    strides = [axis.stride for axis in axes]
-    if len(phases) == math.prod(strides) and all(
-        axis.crop == 0 and size == axis.stride * steps
-        for axis, size, steps in zip(axes, sizes, stacked.shape[2:], strict=True)
-    ):
-        for at, stride in reversed(list(enumerate(strides, 2))):
-            whole = whole.split(at, stride)
-        # From (batch, channel, y, phase y, x, phase x) to (batch, phase y, phase x, channel, y, x).
-        spread = whole.transposed((0, *range(3, len(whole.shape), 2), 1, *range(2, len(whole.shape), 2)))
-        for size in (channels, *reversed(strides[1:])):
-            stacked = stacked.split(1, size)
-        yield stacked, spread
-        return
+    """Views of the same values in the conv's result and in the op's."""
+    if not any(axis.crop for axis in axes) and math.prod(stacked.shape) == math.prod(whole.shape):
+        sizes = zip(axes, stacked.shape[2:], whole.shape[2:], strict=True)
+        if all(axis.stride * steps == size for axis, steps, size in sizes):
+            yield _every_phase([axis.stride for axis in axes], stacked, whole)
+            return
+    channels = whole.shape[1]
     for index, phase in enumerate(phases):
         part, spread = stacked.sliced(1, index * channels, channels), whole
         for at, (axis, p) in enumerate(zip(axes, phase, strict=True), 2):
@@ -99,6 +91,16 @@ def _pairs(
             spread = spread.sliced(at, places.start, len(places), axis.stride)
         if all(part.shape):
             yield part, spread
+
+
+def _every_phase(strides: Sequence[int], stacked: Tensor, whole: Tensor) -> tuple[Tensor, Tensor]:
+    """Both as (batch, phase y, phase x, channel, y, x), which takes just one copy."""
+    for size in (whole.shape[1], *reversed(strides[1:])):
+        stacked = stacked.split(1, size)
+    for at, stride in reversed(list(enumerate(strides, 2))):
+        whole = whole.split(at, stride)
+    rank = len(whole.shape)
+    return stacked, whole.transposed((0, *range(3, rank, 2), 1, *range(2, rank, 2)))
 
 
 def conv_transpose(op: ops.ConvTranspose, prepare: Prepare) -> Lowered:
