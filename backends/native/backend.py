@@ -23,8 +23,8 @@ _ALLOWED = {
 
 _DOT_FAMILIES = ("conv", "conv_transpose", "depthwise", "fc", "matmul")
 _COPY_FAMILIES = ("pad", "slice")  # Made of the planner's own copies, which always take the best there is.
-# A dot product instruction is all that the other two add, and plain loops have no use for it.
-_LOOP_ISAS = ("portable", "avx2", "avx512_vnni")
+# AVX-VNNI adds only a dot product to AVX2, and plain loops have no use for it.
+_LOOP_ISAS = ("portable", "avx2", "avx512_vnni", "neon_dot")
 
 
 def _isas_of(family: str) -> Iterable[str]:
