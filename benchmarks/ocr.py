@@ -48,9 +48,13 @@ class Task:
     score: Callable[[list[Any], list[Any]], float]
 
 
-def reading(scores: Array) -> list[int]:
-    """Greedy CTC decoding: repeats merge, and class 0 is a blank."""
-    return [int(letter) for letter, _ in itertools.groupby(scores.argmax(-1)) if letter]
+def reading(scores: Array) -> str:
+    """Greedy CTC decoding: repeats merge, class 0 is a blank, and the last class is a space.
+
+    Spaces at the ends are dropped. The float model itself reads a margin as one about half of the time.
+    """
+    letters = (letter for letter, _ in itertools.groupby(scores.argmax(-1)) if letter)
+    return "".join(map(chr, letters)).strip(chr(scores.shape[-1] - 1))
 
 
 def agreement(expected: list[Any], actual: list[Any]) -> float:
