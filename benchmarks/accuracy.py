@@ -173,7 +173,9 @@ def show(headings: tuple[str, ...], rows: list[Any]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     add, suites = parser.add_argument, {suite.__name__: suite for suite in (accuracy, cost, memory, portable)}
     add("--models", type=Path, default=os.environ.get("QUANTKIT_MODELS", "build/models"), help="float models")
     add("--data", type=Path, default=os.environ.get("QUANTKIT_DATA"), help="holds photos/")

@@ -37,6 +37,8 @@ class Budget:
             raise OptionError(f"min_agreement is {self.min_agreement!r}; use a share above 0 and up to 1.")
         if (self.metric is None) != (self.max_drop is None):
             raise OptionError("metric and max_drop go together; give both.")
+        if self.data is not None and self.min_agreement is None:
+            raise OptionError("data is for min_agreement; a metric brings its own. Leave it out.")
         if self.metric is not None and not callable(self.metric):
             raise OptionError(f"metric is {self.metric!r}; give a function of `run` that returns a score.")
         if self.max_drop is not None and not _within(self.max_drop, math.inf):

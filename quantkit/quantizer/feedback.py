@@ -36,7 +36,8 @@ def round_with_feedback(
         columns = block.start + order
         rounded[..., columns] = _round_in_turn(np.ascontiguousarray(exact[..., columns].mT), feedback).mT
     drift = np.einsum("gof,gf->go", rounded, rounded_mean) - np.einsum("gof,gf->go", exact, mean)
-    return IntegerWeights(rounded.reshape(weights.shape).astype(np.int8), scale, bias - drift.ravel() * scale)
+    corrected = bias - drift.ravel() * scale if has_bias else bias
+    return IntegerWeights(rounded.reshape(weights.shape).astype(np.int8), scale, corrected)
 
 
 def _feedback(scatter: Floats, damping: float) -> Floats:

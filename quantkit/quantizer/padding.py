@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,13 @@ from quantkit.data.feeds import Feed
 
 Mask = NDArray[np.bool_]
 
+# Other masks may mean the opposite, as PyTorch's `key_padding_mask` does.
+_MASK_NAME = re.compile("attention_mask|input_mask")
+
 
 def real_tokens(feed: Feed) -> Mask | None:
     """The batch's `attention_mask`, if it has one that marks some padding."""
-    mask = next((value for name, value in feed.items() if "attention_mask" in name), None)
+    mask = next((value for name, value in feed.items() if _MASK_NAME.search(name)), None)
     if not isinstance(mask, np.ndarray) or mask.ndim != 2 or mask.dtype.kind not in "biuf":
         return None
     real: Mask = mask == 1

@@ -50,8 +50,9 @@ def least_squares(values: Histogram, clip_weight: float = 1.0) -> Range:
     centers = (lower + upper) / 2
     shrink = np.geomspace(1, 1 / 64, 96)
     lows, highs = (end * shrink if end else np.zeros(1) for end in minmax(values))
-    below = np.maximum(lows[:, None] - centers, 0) ** 2 @ counts
-    above = np.maximum(centers - highs[:, None], 0) ** 2 @ counts
+    left, right = centers < lows[-1], centers > highs[-1]  # No candidate clips the others.
+    below = np.maximum(lows[:, None] - centers[left], 0) ** 2 @ counts[left]
+    above = np.maximum(centers[right] - highs[:, None], 0) ** 2 @ counts[right]
     steps = (highs - lows[:, None]) / STEPS
     # A value within half a step of zero errs by its own size; any other by a step over the root of 12.
     order = np.argsort(np.abs(centers))
@@ -81,17 +82,24 @@ def entropy(values: Histogram) -> Range:
     ]
     lows, highs = np.transpose(spans)
     grids = np.linspace(lows, highs, 8 * STEPS + 1, axis=1)
-    return spans[np.argmin([_divergence(row) for row in np.asarray(cumulative(grids))])]
+    return spans[np.argmin([_divergence(row, counts.sum()) for row in np.asarray(cumulative(grids))])]
 
 
-def _divergence(cumulative: NDArray[Any]) -> float:
+def _divergence(cumulative: NDArray[Any], count: float) -> float:
     """Between fine bins with the clipped mass at their ends, and the same bins merged eight to a level."""
     inside = np.diff(cumulative)
     clipped = inside.copy()
     clipped[[0, -1]] += cumulative[0], 1 - cumulative[-1]
     used = (clipped > 0).reshape(STEPS, -1)
     level = inside.reshape(STEPS, -1).sum(axis=1) / np.maximum(used.sum(axis=1), 1)
-    p, q = clipped[used.ravel()], np.maximum((level[:, None] * used)[used], 1e-12)
+    merged = (level[:, None] * used).ravel()
+    # Among few values, the fine bins of a level differ by chance, which would count against a tight range.
+    chance = (used.sum() - used.any(axis=1).sum()) / (2 * count)
+    return _kullback_leibler(clipped, merged) - min(float(chance), _kullback_leibler(inside, merged))
+
+
+def _kullback_leibler(p: NDArray[Any], q: NDArray[Any]) -> float:
+    p, q = p[p > 0] / p.sum(), np.maximum(q[p > 0], 1e-12)
     return float(p @ np.log(p * q.sum() / q))
 
 

@@ -19,12 +19,12 @@ from quantkit.quantizer.target import Target
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """`graph` is the folded float model; `original`, `float_bytes` and `path` describe it as it came."""
+    """`graph` is the folded float model; `original` and `float_bytes` describe it as it came."""
 
     graph: Graph
     original: list[Node]
     float_bytes: int
-    path: Path | None
+    path: Path | None = None
     excluded: dict[str, str]
     options: Options
     target: Target
@@ -44,4 +44,4 @@ class Request:
             int8_bytes=stored_bytes(result),
             **measured,
         )
-        return QuantizedModel(result, report, self.path)
+        return QuantizedModel(result, report)

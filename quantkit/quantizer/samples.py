@@ -7,7 +7,7 @@ import itertools
 import pickle
 import tempfile
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, overload
 
@@ -20,8 +20,12 @@ from quantkit.graph.float_engine import FloatEngine
 from quantkit.graph.tensors import Signature
 from quantkit.quantizer.options import Progress
 
-# Every activation of a batch is in memory at once, so a batch is about one ImageNet picture.
+Work = Callable[[Feed], int]
+"""The multiply-adds that the model spends on a batch."""
+
+# Every activation of a batch is in memory at once, so only small samples of a small model share one.
 _BATCH_VALUES = 160_000
+_BATCH_WORK = 4_000_000
 _FEWEST_BATCHES = 16
 
 
@@ -75,7 +79,12 @@ def _disk_errors() -> Iterator[None]:
 
 
 def read_samples(
-    data: Any, signature: Signature, model: FloatEngine, files: ExitStack, progress: Progress
+    data: Any,
+    signature: Signature,
+    model: FloatEngine,
+    files: ExitStack,
+    progress: Progress,
+    work: Work | None = None,
 ) -> tuple[Spool, int]:
     """Batches of `data`, and the number of samples in them.
 
@@ -92,7 +101,7 @@ def read_samples(
         if divisible and _rows_are_independent(given, model):
             rows = Spool(scratch, (row for feed in given for row in _rows(feed)))
             given.close()
-            return Spool(files, _regrouped(rows)), count
+            return Spool(files, _regrouped(rows, work)), count
         return Spool(files, (given[index] for index in _hash_order(given))), count
 
 
@@ -135,9 +144,16 @@ def _hash_order(feeds: Sequence[Feed]) -> list[int]:
     return order
 
 
-def _regrouped(rows: Spool) -> Iterator[Feed]:
-    for _, alike in itertools.groupby((rows[index] for index in _hash_order(rows)), _shapes):
+def _regrouped(rows: Spool, work: Work | None) -> Iterator[Feed]:
+    order, most_rows = _hash_order(rows), len(rows) // _FEWEST_BATCHES
+    most_values, sample = _BATCH_VALUES, rows[order[0]]
+    if work and most_rows > 1 and 2 * _values(sample) <= most_values:
+        most_values = min(most_values, _BATCH_WORK * _values(sample) // max(work(sample), 1))
+    for _, alike in itertools.groupby((rows[index] for index in order), _shapes):
         for first in alike:
-            values = sum(x.size for x in first.values())
-            size = max(1, min(_BATCH_VALUES // max(values, 1), len(rows) // _FEWEST_BATCHES))
+            size = max(1, min(most_values // _values(first), most_rows))
             yield _joined([first, *itertools.islice(alike, size - 1)])  # noqa: B031
+
+
+def _values(feed: Feed) -> int:
+    return max(sum(int(x.size) for x in feed.values()), 1)

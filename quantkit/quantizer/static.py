@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
+from quantkit.data.feeds import Feed
 from quantkit.data.folder import ImageFolder
 from quantkit.errors import BudgetError, DataError
 from quantkit.graph.float_engine import FloatEngine
@@ -57,7 +58,13 @@ def quantize_static(request: Request, calibration: Any) -> QuantizedModel:
 
 def _read(request: Request, data: Any, files: ExitStack) -> tuple[Spool, int]:
     graph = request.graph
-    return read_samples(data, graph.signature, FloatEngine(graph, graph.outputs), files, request.progress)
+
+    def work(feed: Feed) -> int:
+        return sum(multiply_adds(graph, feed).values())
+
+    return read_samples(
+        data, graph.signature, FloatEngine(graph, graph.outputs), files, request.progress, work
+    )
 
 
 def _set_aside(request: Request, samples: Spool, files: ExitStack) -> tuple[Spool, Spool]:

@@ -1,0 +1,138 @@
+import numpy as np
+import pytest
+
+import quantkit as qk
+from quantkit.graph.float_engine import FloatEngine
+from quantkit.graph.loading import load
+from quantkit.graph.metadata import read_metadata
+from quantkit.quantizer import pipeline
+from quantkit.quantizer.channels import Channels
+from quantkit.quantizer.equalization import Setting, equalize, room_needed
+from quantkit.quantizer.folding import fold
+from quantkit.quantizer.observation import Probe
+from quantkit.quantizer.placement import place
+from quantkit.quantizer.streams import Streams, find_streams
+from quantkit.quantizer.target import Target
+from tests.quantizer.networks import error, in_onnxruntime, in_quantkit, network, normal, quantize, steps
+
+UNEVEN = np.geomspace(1, 1 / 300, 8, dtype="f")
+PICTURES, TOKENS = normal(32, 8, 6, 6), normal(32, 5, 8)
+
+# `uneven` gives its channels very different sizes, and `reader` needs the small ones as much as the large.
+CONSTANTS = {
+    "uneven": normal(8, 8, 1, 1) * UNEVEN[:, None, None, None] / 3,
+    "other": normal(8, 8, 1, 1, seed=3) * UNEVEN[:, None, None, None] / 3,
+    "reader": normal(8, 8, 1, 1, seed=2) / UNEVEN[:, None, None] / 3,
+    "last": normal(8, 8, 1, 1, seed=4) / UNEVEN[:, None, None] / 3,
+    "matrix": normal(8, 8) * UNEVEN / 3,
+    "rows": normal(8, 8, seed=2) / UNEVEN[:, None] / 3,
+    "wide": (8, 16, 1, 1), "depthwise": (8, 1, 3, 3), "halves": (8, 4, 1, 1), "square": (8, 8, 1, 1),
+    "up": (8, 8, 2, 2), "tall": (288, 8), "across": (6, 6), "gain": UNEVEN, "shift": UNEVEN / 2,
+    "zero": 0.0, "six": 6.0, "low": -0.01, "twice": [1.0, 1.0, 2.0, 2.0],
+}  # fmt: skip
+
+
+def model_of(body, rank=4):
+    signature = "(float[n,8,6,6] x)" if "Conv(x" in body else "(float[n,5,8] x)"
+    constants = {name: value for name, value in CONSTANTS.items() if name in body}
+    return network(f"{signature} => (float[{','.join('nabc'[:rank])}] y)", body, 20, **constants)
+
+
+def equalized(model, x):
+    """The outputs of the float model after equalization, and the tensors that it rescaled."""
+    fold(graph := load(model), ())
+    plan = place(graph, Target("native", "uint8"), {})
+    streams = find_streams(graph, plan)
+    channels = {
+        name: Channels(streams.lanes[name].trailing) for name in plan.rounded if name in streams.lanes
+    }
+    Probe(graph, list(channels.items())).run({"x": row[None]} for row in x)
+    result = equalize(graph, streams, channels, Setting(strength=1, caution=0))
+    names = {entry.get("original", name) for entry in result.rescaled for name in entry["tensors"]}
+    return FloatEngine(result.graph, graph.outputs)({"x": x}), names
+
+
+@pytest.mark.parametrize(
+    ("middle", "rank"),
+    [
+        ("t = Relu(a) y = Conv(t, reader)", 4),
+        ("t = Clip(a, zero, six) y = Conv(t, reader)", 4),
+        ("t = HardSwish(a) y = Conv(t, reader)", 4),
+        ("t = MaxPool<kernel_shape=[2,2]>(a) y = Conv(t, reader)", 4),
+        ("b = Conv(x, other) s = Add(a, b) t = Relu(s) y = Conv(t, reader)", 4),
+        ("b = Conv(x, other) t = Concat<axis=1>(a, b) y = Conv(t, wide)", 4),
+        ("t = Relu(a) y = Conv<group=8>(t, depthwise)", 4),
+        ("t = Relu(a) y = Conv<group=2>(t, halves)", 4),
+        ("t = Relu(a) y = ConvTranspose<strides=[2,2]>(t, up)", 4),
+        ('t = Resize(a, "", twice) y = Conv(t, reader)', 4),
+        ("p = GlobalAveragePool(a) t = Flatten(p) y = Gemm(t, rows)", 2),
+        ("p = GlobalAveragePool(a) e = Conv(p, reader) g = Sigmoid(e) t = Mul(g, a) y = Conv(t, square)", 4),
+    ],
+)
+def test_channels_are_rescaled_and_the_function_is_kept(middle, rank):
+    model = model_of(f"a = Conv(x, uneven) {middle}", rank)
+    outputs, rescaled = equalized(model, PICTURES)
+    assert "t" in rescaled
+    assert error(outputs, in_onnxruntime(model, PICTURES)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("middle", "rank"),
+    [
+        ("t = Clip(a, low, six) y = Conv(t, reader)", 4),
+        ("t = Add(a, x) y = Conv(t, reader)", 4),
+        ("t = Mul(a, a) y = Conv(t, reader)", 4),
+        ("t = Tanh(a) y = Conv(t, reader)", 4),
+        ("b = Conv(x, other) t = Concat<axis=2>(a, b) y = Conv(t, reader)", 4),
+        ("t = Relu(a) c = Conv(t, reader) s = Softmax<axis=1>(t) y = Add(c, s)", 4),
+        ("t = Relu(a) y = MatMul(t, across)", 4),
+        ("t = Flatten(a) y = Gemm(t, tall)", 2),
+        ("t = Conv(a, square) y = Conv(t, square)", 4),
+        ("y = Relu(a) unused = Conv(y, reader)", 4),
+    ],
+)
+def test_channels_whose_values_matter_are_left_alone(middle, rank):
+    model = model_of(f"a = Conv(x, uneven) {middle}", rank)
+    outputs, rescaled = equalized(model, PICTURES)
+    assert not rescaled
+    assert error(outputs, in_onnxruntime(model, PICTURES)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("body", "extra_steps"),
+    [
+        ("t = LayerNormalization(x, gain, shift) y = MatMul(t, rows)", 0),
+        ("t = LayerNormalization(x, gain, shift) m = MatMul(t, rows) s = Erf(t) y = Concat<axis=2>(m, s)", 1),
+        ("a = MatMul(x, matrix) t = Gelu(a) y = MatMul(t, rows)", 0),
+    ],
+    ids=["into the norm", "beside a float reader", "into the gate"],
+)
+def test_a_transformers_outliers_move_into_the_weights(body, extra_steps):
+    model, x = model_of(body, rank=3), normal(16, 5, 8, seed=5)
+    quantized = quantize(model, TOKENS, effort="normal")
+    assert error(in_quantkit(quantized, x), in_onnxruntime(model, x)) < 0.05
+    assert steps(quantized)["Mul"] + steps(quantized)["arithmetic"] == extra_steps
+
+
+def test_a_residual_stream_with_uneven_channels_gains_from_it(monkeypatch):
+    body = """a = Conv(x, uneven) r = Relu(a) b = Conv(r, reader) c = Conv(b, other)
+              s = Add(c, r) t = Relu(s) y = Conv(t, last)"""
+    model = model_of(body)
+    quantized, x = quantize(model, PICTURES, effort="normal"), normal(8, 8, 6, 6, seed=5)
+    monkeypatch.setattr(pipeline, "find_streams", lambda graph, plan: Streams())
+    plain, expected = quantize(model, PICTURES, effort="normal"), in_onnxruntime(model, x)
+    assert error(in_quantkit(quantized, x), expected) < error(in_quantkit(plain, x), expected) / 5
+    assert any({"r", "t"} <= set(entry["tensors"]) for entry in read_metadata(load(quantized))["rescaled"])
+    assert min(layer.accumulated_sqnr for layer in qk.compare(model, quantized, x).layers) > 20
+
+
+def test_a_channel_that_seldom_fires_keeps_room_to_spare():
+    x = np.ones((64, 6), np.float32) * [100, 1, 1, 0, 1, 1]
+    x[1:, 2] = 0
+    channels = Channels(trailing=0)
+    for row in x:
+        channels.add(row[None])
+    loud, steady, rare, silent, *_ = room_needed(channels, caution=1)
+    assert loud == 1
+    assert rare > 10 * steady
+    assert silent >= steady
