@@ -7,10 +7,11 @@ from collections.abc import Mapping
 
 from quantkit.backends import operators as ops
 from quantkit.backends.interface import Call, Segment
+from quantkit.backends.native import _core
 from quantkit.backends.views import Reshape, Transpose
 
-_CACHED_BYTES = 512 << 10
-"""What the tensors of one step should add up to: about half of a core's L2 cache."""
+_CACHED_BYTES = _core.level2_cache_size() // 2
+"""What the tensors of one step should add up to."""
 
 _REUSE = 64
 """Multiplications for each weight, below which a slice would wait for its weights to arrive from memory."""

@@ -68,7 +68,7 @@ class Planner:
 
     def __init__(self, segment: Segment, threads: int, copy_isa: str) -> None:
         store = _core.WeightStore(sum(map(_packed_size, segment.calls)))
-        self._lowered = [_lower(call, store) for call in segment.calls]
+        self._lowered = [_lower(call, store, threads) for call in segment.calls]
         self.segment = segment.without_weights()
         self.finite: set[str] = set()
         """The inputs that `quantize` checks for NaN and infinity."""
@@ -165,7 +165,7 @@ class Planner:
             )
 
 
-def _lower(call: Call, store: _core.WeightStore) -> Lowered:
+def _lower(call: Call, store: _core.WeightStore, threads: int) -> Lowered:
     match call.op:
         case Transpose(perm=perm):
             return lambda site: site.inputs[0].transposed(perm)
@@ -174,7 +174,9 @@ def _lower(call: Call, store: _core.WeightStore) -> Lowered:
     assert call.kernel is not None
     with blame(call, "native"):
         _, family, isa = call.kernel.split(".")
-        return FAMILIES[family](call.op, lambda name, attributes: _core.prepare(name, isa, attributes, store))
+        return FAMILIES[family](
+            call.op, lambda name, given: _core.prepare(name, isa, given | {"threads": threads}, store)
+        )
 
 
 def _packed_size(call: Call) -> int:

@@ -59,7 +59,8 @@ class Weighted(Rescaling):
         if self.w.zero_point.any():
             rows = rows.astype(np.int16) - self.w.zero_point.astype(np.int16)[:, None]
         wide = np.int32 if rows.shape[1] < 1 << 23 else np.int64  # The narrow sum is twice as fast.
-        positive = np.maximum(rows, 0).sum(axis=1, dtype=wide).astype(np.int64)
+        # NumPy's maximum with a row is several times as fast as that with a number.
+        positive = np.maximum(rows, np.zeros_like(rows[0])).sum(axis=1, dtype=wide).astype(np.int64)
         negative = rows.sum(axis=1, dtype=wide) - positive
         low, high = (limit - int(self.x.zero_point) for limit in INTEGER_RANGES[self.x.dtype])
         highest = positive * high + negative * low + self.bias

@@ -16,7 +16,7 @@ Index mapped_size(Index size) { return round_up(size, kHugePage) + kHugePage; }
 
 }  // namespace
 
-Memory::Memory(Index size) : size_(size) {
+Memory::Memory(Index size, bool huge_pages) : size_(size) {
   if (size < 0 || size > INT64_MAX / 2) throw std::bad_alloc();
   if (size < kHugePage / 4) {
     data_ = static_cast<std::uint8_t*>(operator new(size, kAlignment));
@@ -25,8 +25,12 @@ Memory::Memory(Index size) : size_(size) {
   mapping_ = mmap(nullptr, mapped_size(size), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping_ == MAP_FAILED) throw std::bad_alloc();
   data_ = static_cast<std::uint8_t*>(mapping_) + -reinterpret_cast<std::uintptr_t>(mapping_) % kHugePage;
+  if (huge_pages) prefer_huge_pages(size);
+}
+
+void Memory::prefer_huge_pages([[maybe_unused]] Index size) const {
 #ifdef MADV_HUGEPAGE
-  madvise(data_, round_up(size, kHugePage), MADV_HUGEPAGE);  // Only advice: a refusal changes nothing.
+  if (mapping_) madvise(data_, round_up(size, kHugePage), MADV_HUGEPAGE);
 #endif
 }
 
@@ -38,10 +42,15 @@ Memory::~Memory() {
   }
 }
 
+// Huge pages gain a percent or two, but asking for them first can double the time of loading.
+WeightStore::~WeightStore() {
+  if (slab_) slab_->prefer_huge_pages(used_);
+}
+
 std::shared_ptr<std::uint8_t> WeightStore::take(Index size) {
   size = round_up(size, kCacheLine);
   if (!slab_ || used_ + size > slab_->size()) {
-    slab_ = std::make_shared<Memory>(std::max(size, expected_));
+    slab_ = std::make_shared<Memory>(std::max(size, expected_), /*huge_pages=*/false);
     used_ = 0;
   }
   std::shared_ptr<std::uint8_t> bytes(slab_, slab_->data() + used_);

@@ -11,13 +11,16 @@ namespace quantkit {
 // walks through more memory than the TLB covers with small ones.
 class Memory {
  public:
-  explicit Memory(Index size);
+  explicit Memory(Index size, bool huge_pages = true);
   ~Memory();
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
 
   std::uint8_t* data() const { return data_; }
   Index size() const { return size_; }
+
+  // Only advice. The system moves pages that are already in use when it finds the time.
+  void prefer_huge_pages(Index size) const;
 
  private:
   std::uint8_t* data_;
@@ -30,6 +33,8 @@ class Memory {
 class WeightStore {
  public:
   explicit WeightStore(Index expected_size) : expected_(expected_size) {}
+  ~WeightStore();
+  WeightStore(const WeightStore&) = delete;
 
   std::shared_ptr<std::uint8_t> take(Index size);
 

@@ -4,9 +4,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <list>
 
+#include "caches.h"
 #include "isa/detect.h"
 #include "micro/dot_kernels.h"
 #include "plan.h"
@@ -69,10 +71,35 @@ void add_step(Plan& plan, std::shared_ptr<Kernel> kernel, const std::vector<View
   plan.add(std::move(kernel), std::move(operands), read_attributes(values, loans));
 }
 
-void check_signals() {
-  const nb::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
+// Lets other Python threads run for as long as it lives.
+class WithoutGil {
+ public:
+  ~WithoutGil() { take_gil(); }
+
+  void check_signals() {
+    take_gil();
+    std::exception_ptr raised;
+    if (PyErr_CheckSignals() != 0) raised = std::make_exception_ptr(nb::python_error());
+    state_ = PyEval_SaveThread();
+    if (raised) std::rethrow_exception(raised);
+  }
+
+ private:
+  // At exit, Python ends a daemon thread that asks for the GIL by unwinding it, which would abort the process
+  // in a destructor. So such a thread sleeps here instead, as it does by itself from Python 3.14.
+  [[gnu::noinline]] void take_gil() {
+    struct Sleeper {
+      bool unwinding = true;
+      ~Sleeper() {
+        while (unwinding) pause();
+      }
+    } sleeper;
+    PyEval_RestoreThread(state_);
+    sleeper.unwinding = false;
+  }
+
+  PyThreadState* state_ = PyEval_SaveThread();
+};
 
 std::vector<double> run_plan(const Plan& plan, const nb::list& arrays, Memory& arena, bool timed) {
   Loans loans;
@@ -80,8 +107,8 @@ std::vector<double> run_plan(const Plan& plan, const nb::list& arrays, Memory& a
   buffers.reserve(arrays.size());
   for (const nb::handle array : arrays) buffers.push_back(loans.borrow(array));
   std::vector<double> seconds(timed ? plan.steps() : 0);
-  const nb::gil_scoped_release no_gil;
-  plan.run(buffers, arena, check_signals, seconds);
+  WithoutGil released;
+  plan.run(buffers, arena, [&] { released.check_signals(); }, seconds);
   return seconds;
 }
 
@@ -108,6 +135,7 @@ NB_MODULE(_core, module) {
   module.def("supported_isas", supported_isas);
   module.def("spin",
              [](const std::string& isa, Index rounds) { return microkernels_for(isa).dot.spin(rounds); });
+  module.def("level2_cache_size", [] { return caches().level2; });
   module.def("prepare", prepare);
   nb::class_<Kernel>(module, "Kernel");
   nb::class_<WeightStore>(module, "WeightStore").def(nb::init<Index>());

@@ -11,7 +11,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 constexpr std::chrono::milliseconds kPollInterval{50};
-constexpr int kMaxThreads = 4096;
 
 }  // namespace
 

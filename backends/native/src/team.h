@@ -7,6 +7,8 @@
 
 namespace quantkit {
 
+constexpr int kMaxThreads = 4096;
+
 class Worker;
 
 class Team {

@@ -62,6 +62,14 @@ struct Isa {
     }
   }
 
+  QK_INLINE static Ints load_masked(const std::uint8_t* bytes, int count) {
+    return Ints(_mm512_maskz_loadu_epi8(first(count), bytes));
+  }
+
+  QK_INLINE static void store_masked(Ints vector, std::uint8_t* bytes, int count) {
+    _mm512_mask_storeu_epi8(bytes, first(count), __m512i(vector));
+  }
+
  private:
   QK_INLINE static __mmask64 first(int count) { return _bzhi_u64(~0ull, count); }
 

@@ -1,9 +1,12 @@
-// Loads and stores that stop short of a whole register, for instruction sets without byte masks.
+// Loads and stores that stop short of a whole register.
 #pragma once
 
 #include "micro/vectors.h"
 
 namespace quantkit {
+
+template <class Isa, class Vector>
+constexpr bool kMasksBytes = requires { requires sizeof Isa::load_masked(nullptr, 0) == sizeof(Vector); };
 
 // `Size` is the count in all but the last panel of a layer.
 template <class Isa, class Vector, int Size>
@@ -14,7 +17,11 @@ QK_INLINE Vector load_first(const std::uint8_t* bytes, int count) {
     return whole;
   }
   Vector part{};
-  std::memcpy(&part, bytes, count);
+  if constexpr (kMasksBytes<Isa, Vector>) {
+    part = Vector(Isa::load_masked(bytes, count));
+  } else {
+    std::memcpy(&part, bytes, count);
+  }
   return part;
 }
 
@@ -22,6 +29,8 @@ template <class Isa, int Size, class Vector>
 QK_INLINE void store_first(Vector vector, std::uint8_t* bytes, int count) {
   if (count == Size) [[likely]] {
     std::memcpy(bytes, &vector, Size);
+  } else if constexpr (kMasksBytes<Isa, Vector>) {
+    Isa::store_masked(typename Isa::Ints(vector), bytes, count);
   } else {
     const Vector spilled = vector;
     std::memcpy(bytes, &spilled, count);

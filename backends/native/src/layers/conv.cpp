@@ -4,6 +4,7 @@
 #include "caches.h"
 #include "layers/gathering.h"
 #include "layers/tiling.h"
+#include "team.h"
 
 namespace quantkit {
 namespace {
@@ -14,6 +15,8 @@ constexpr Index kItemWork = 1 << 20;
 constexpr Index kEpilogueWork = 16;
 // With fewer tiles for each panel than this, a core would use up weights faster than memory delivers them.
 constexpr Index kTilesPerPanel = 4;
+// From this many weights on, a layer packs them on all of its threads.
+constexpr Index kSharedPacking = 1 << 17;
 
 class Conv final : public Kernel {
  public:
@@ -26,15 +29,20 @@ class Conv final : public Kernel {
     const Weights weights(layer, attributes);
     padding.assign(layer.x.kernel * layer.group_inputs, layer.input_zero_point);
     const Index group_outputs = layer.out_channels / layer.groups;
-    std::vector<std::int16_t> rows(std::min<Index>(group_outputs, dot.vectors * dot.lanes) * depth);
     for (Index group = 0; group < layer.groups; ++group) {
       for (const Range channels : split_channels(group * group_outputs, group_outputs, dot)) {
-        for (Index lane = 0; lane < channels.size(); ++lane) {
-          weights.centered(channels.begin + lane, &rows[lane * depth]);
-        }
-        panels.emplace_back(layer, weights, channels, rows, taps, quads_per_tap(), dot, store);
+        panels.emplace_back(layer, channels, depth / kQuad, dot, store);
       }
     }
+    const bool large = depth * layer.out_channels >= kSharedPacking && attributes.numbers.contains("threads");
+    Team team(large ? static_cast<int>(attributes.integer("threads", 1, kMaxThreads)) : 1);
+    team.for_each(std::ssize(panels), [&](Index index, int) {
+      const Range channels = panels[index].channels;
+      std::vector<std::int16_t> rows(channels.size() * depth);
+      for (Index lane = 0; lane < channels.size(); ++lane)
+        weights.centered(channels.begin + lane, &rows[lane * depth]);
+      panels[index].pack(layer, weights, rows, taps, dot);
+    });
   }
 
   std::unique_ptr<Step> bind(const Operands&, const Attributes&, int threads) const override;

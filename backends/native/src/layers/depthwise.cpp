@@ -59,7 +59,7 @@ class Depthwise final : public Kernel {
         }
       }
     }
-    phases[phase].panels.emplace_back(layer, weights, channels, rows, 1, quads, dot, store);
+    phases[phase].panels.emplace_back(layer, channels, quads, dot, store).pack(layer, weights, rows, 1, dot);
   }
 };
 

@@ -13,17 +13,21 @@ namespace {
 bool take_exact_part(std::int16_t* __restrict weights, std::int8_t* __restrict taken, Index count,
                      bool pairs_saturate) {
   using Short = std::int16_t;
-  const Short pair_limit = pairs_saturate ? 128 : 256;
+  const auto within = [](Short value, Short low, Short high) { return std::min(std::max(value, low), high); };
   Short left = 0;
+  const auto take = [&](Index i, Short part) {
+    taken[i] = static_cast<std::int8_t>(part);
+    left |= weights[i] -= part;
+  };
+  if (!pairs_saturate) {
+    for (Index i = 0; i < count; ++i) take(i, within(weights[i], -128, 127));
+    return left != 0;
+  }
   for (Index i = 0; i < count; i += 2) {
-    const Short first = std::min<Short>(std::max<Short>(weights[i], -128), 127);
-    const Short lowest = std::max<Short>(-128, -pair_limit - first);
-    const Short highest = std::min<Short>(127, pair_limit - first);
-    const Short second = std::min<Short>(std::max<Short>(weights[i + 1], lowest), highest);
-    taken[i] = static_cast<std::int8_t>(first);
-    taken[i + 1] = static_cast<std::int8_t>(second);
-    left |= weights[i] -= first;
-    left |= weights[i + 1] -= second;
+    const Short first = within(weights[i], -128, 127);
+    take(i, first);
+    take(i + 1,
+         within(weights[i + 1], std::max<Short>(-128, -128 - first), std::min<Short>(127, 128 - first)));
   }
   return left != 0;
 }
@@ -92,17 +96,20 @@ Weights::Weights(const Layer& layer, const Attributes& attributes)
 
 void Weights::centered(Index channel, std::int16_t* __restrict row) const {
   const std::uint8_t* values = values_.data() + channel * taps_ * inputs_;
-  const int zero_point = zero_points_[channel] + sign_bit_;
-  const auto center = [&](std::uint8_t value) {
-    return static_cast<std::int16_t>((value ^ sign_bit_) - zero_point);
-  };
-  if (taps_ == 1) {
-    std::transform(values, values + inputs_, row, center);
-    return;
+  const std::uint8_t sign_bit = sign_bit_;
+  const auto zero_point = static_cast<std::int16_t>(zero_points_[channel] + sign_bit);
+  const Index taps = taps_, inputs = inputs_;
+  for (Index tap = 0; tap < taps; ++tap) {
+    std::int16_t* const to = row + tap * inputs;
+    if (taps == 1) {
+      std::copy_n(values, inputs, to);
+    } else {
+      _Pragma("GCC unroll 8") for (Index input = 0; input < inputs; ++input) to[input] =
+          values[input * taps + tap];
+    }
   }
-  for (Index tap = 0; tap < taps_; ++tap) {
-    for (Index input = 0; input < inputs_; ++input) *row++ = center(values[input * taps_ + tap]);
-  }
+  for (Index i = 0; i < taps * inputs; ++i)
+    row[i] = static_cast<std::int16_t>((row[i] ^ sign_bit) - zero_point);
 }
 
 std::vector<Range> split_channels(Index first, Index count, const DotKernels& dot) {
@@ -117,15 +124,17 @@ std::vector<Range> split_channels(Index first, Index count, const DotKernels& do
   return ranges;
 }
 
-PackedPanel::PackedPanel(const Layer& layer, const Weights& weights, Range channels,
-                         std::span<std::int16_t> rows, Index taps, Index quads_per_tap, const DotKernels& dot,
+PackedPanel::PackedPanel(const Layer& layer, Range channels, Index quads, const DotKernels& dot,
                          WeightStore& store)
     : channels(channels),
       vectors(divide_up(channels.size(), dot.lanes)),
       width_(vectors * dot.lanes),
       header_lines_(layer.has_gate() ? 4 : 2),
-      quads_(taps * quads_per_tap),
-      memory_(store.take(size())) {
+      quads_(quads),
+      memory_(store.take(size())) {}
+
+void PackedPanel::pack(const Layer& layer, const Weights& weights, std::span<std::int16_t> rows, Index taps,
+                       const DotKernels& dot) {
   // Each line of `words` is one kind of constant or one quad, for all channels.
   std::uint8_t* const words = memory_.get();
   const Index depth = quads_ * kQuad, line = width_ * kQuad;
@@ -152,7 +161,8 @@ PackedPanel::PackedPanel(const Layer& layer, const Weights& weights, Range chann
     for (Index lane = 0; lane < channels.size(); ++lane) {
       const std::int8_t* from = &taken[lane * depth];
       std::uint8_t* to = words + header_lines_ * line + lane * kQuad;
-      for (Index quad = first, end = std::min(first + kBlock, quads_); quad < end; ++quad) {
+      _Pragma("GCC unroll 8") for (Index quad = first, end = std::min(first + kBlock, quads_); quad < end;
+                                   ++quad) {
         std::memcpy(to + quad * line, from + quad * kQuad, kQuad);
       }
     }

@@ -69,9 +69,10 @@ struct EvenTiles {
 // A Panel and the memory behind it.
 class PackedPanel {
  public:
-  // `rows` holds `taps * quads_per_tap` quads of centered weights for each channel, and is used up.
-  PackedPanel(const Layer&, const Weights&, Range channels, std::span<std::int16_t> rows, Index taps,
-              Index quads_per_tap, const DotKernels&, WeightStore&);
+  PackedPanel(const Layer&, Range channels, Index quads, const DotKernels&, WeightStore&);
+
+  // `rows` holds the centered weights of each channel, as quads of `taps` equal parts, and is used up.
+  void pack(const Layer&, const Weights&, std::span<std::int16_t> rows, Index taps, const DotKernels&);
 
   Panel panel() const;
   Index extras() const { return std::ssize(extra_quads_); }
