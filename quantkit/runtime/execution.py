@@ -32,6 +32,7 @@ class _Stage:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     on_device: bool
+    measured: frozenset[str]
     steps: list[Step]
     segment: Segment | None = None
 
@@ -67,9 +68,7 @@ class Executable:
         for stage, finished in zip(self._stages, self._finished, strict=True):
             arrays = [values[name] for name in stage.inputs]
             if self.gpu is not None:
-                arrays = [
-                    self._placed(*pair, stage.on_device) for pair in zip(stage.inputs, arrays, strict=True)
-                ]
+                arrays = [self._placed(*pair, stage) for pair in zip(stage.inputs, arrays, strict=True)]
             if stage.segment is not None and not all(array.size for array in arrays):
                 results = _nothing(stage.segment, arrays)
             else:
@@ -99,11 +98,13 @@ class Executable:
 
         return run
 
-    def _placed(self, name: str, array: Array, on_device: bool) -> Array:
+    def _placed(self, name: str, array: Array, stage: _Stage) -> Array:
         assert self.gpu is not None
-        if on_device:
+        if stage.on_device:
             return self._uploaded[name] if name in self._uploaded else self.gpu.to_device(array)
-        return array if device_of(array) == "cpu" else self.gpu.to_host(array)
+        if device_of(array) == "cpu":
+            return array
+        return np.zeros(array.shape, array.dtype) if name in stage.measured else self.gpu.to_host(array)
 
 
 def _kernel_stage(stretch: Stretch, dispatcher: Dispatcher, threads: int) -> _Stage:
@@ -122,7 +123,13 @@ def _kernel_stage(stretch: Stretch, dispatcher: Dispatcher, threads: int) -> _St
     program = dispatcher.matrix.backend(stretch.backend).compile(segment, threads)
     on_device = dispatcher.device_of(stretch.backend) != "cpu"
     return _Stage(
-        program, stretch.inputs, stretch.outputs, on_device, stretch.steps, segment.without_weights()
+        program,
+        stretch.inputs,
+        stretch.outputs,
+        on_device,
+        stretch.measured,
+        stretch.steps,
+        segment.without_weights(),
     )
 
 
@@ -137,7 +144,7 @@ def _float_stage(stretch: Stretch, graph: Graph, threads: int) -> _Stage:
     def program(arrays: Sequence[Any]) -> list[Any]:
         return engine(dict(zip(engine.inputs, arrays, strict=True)))
 
-    return _Stage(program, engine.inputs, engine.outputs, False, stretch.steps)
+    return _Stage(program, engine.inputs, engine.outputs, False, stretch.measured, stretch.steps)
 
 
 def _nothing(segment: Segment, arrays: list[Array]) -> list[Array]:

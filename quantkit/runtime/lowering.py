@@ -50,6 +50,11 @@ class KernelTask:
         return self.fused.inputs
 
     @property
+    def reads_values(self) -> tuple[str, ...]:
+        """Without the inputs of which only the shape matters."""
+        return self.reads[: len(self.fused.op.in_dtypes)]
+
+    @property
     def writes(self) -> tuple[str, ...]:
         return (self.fused.output,)
 
@@ -68,6 +73,10 @@ class FloatTask:
     def reads(self) -> tuple[str, ...]:
         folded = {weight.outputs[0] for weight in self.weights}
         return tuple(name for name in self.node.reads if name not in folded)
+
+    @property
+    def reads_values(self) -> tuple[str, ...]:
+        return () if self.node.kind in ("Shape", "Size") else self.reads
 
     @property
     def writes(self) -> tuple[str, ...]:

@@ -19,12 +19,16 @@ from quantkit.runtime.steps import Explanation, Step
 
 @dataclass(frozen=True)
 class Stretch:
-    """Consecutive tasks on one backend. `copies` are the tensors that reach it from another device."""
+    """Consecutive tasks on one backend. Of the inputs that are `measured`, they need only the shapes.
+
+    `copies` are the tensors that reach it from another device in the middle of the model.
+    """
 
     backend: str
     tasks: tuple[Task, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    measured: frozenset[str]
     copies: tuple[Fallback, ...]
 
     @property
@@ -70,6 +74,9 @@ def make_plan(model: ModelSource, dispatcher: Dispatcher) -> Plan:
         name: index for index, (_, group) in enumerate(groups) for task in group for name in task.reads
     }
     last_read |= dict.fromkeys(graph.outputs, len(groups))
+    in_the_middle = _between_kernels(
+        tasks, {task for task in tasks if dispatcher.device_of(backends[task]) != "cpu"}
+    )
     devices: dict[str, set[str]] = {}
     stretches = []
     for index, (backend, group) in enumerate(groups):
@@ -78,12 +85,16 @@ def make_plan(model: ModelSource, dispatcher: Dispatcher) -> Plan:
         for name in made:
             readers.pop(name, None)
         device = dispatcher.device_of(backend)
-        crossing = [name for name in readers if device not in devices.get(name, {device})]
-        copies = tuple(_copy(name, readers[name], device, graph, dispatcher) for name in crossing)
+        measured = frozenset(readers).difference(*(task.reads_values for task in group))
+        crossing = [
+            name for name in readers if name not in measured and device not in devices.get(name, {device})
+        ]
+        detours = (name for name in crossing if name in in_the_middle)
+        copies = tuple(_copy(name, readers[name], device, graph, dispatcher) for name in detours)
         for name in (*made, *crossing):
             devices.setdefault(name, set()).add(device)
         outputs = tuple(name for name in made if last_read.get(name, index) > index)
-        stretches.append(Stretch(backend, tuple(group), tuple(reversed(readers)), outputs, copies))
+        stretches.append(Stretch(backend, tuple(group), tuple(reversed(readers)), outputs, measured, copies))
     return Plan(graph, tuple(stretches))
 
 
@@ -124,6 +135,25 @@ def _grouped(tasks: list[Task], backends: dict[Task, str]) -> Iterator[list[Task
                 if not waiting[follower]:
                     heapq.heappush(ready[backends[tasks[follower]]], follower)
         yield group
+
+
+def _between_kernels(tasks: list[Task], on_device: set[Task]) -> set[str]:
+    """What host tasks read and write on a way from the device back to it.
+
+    Any other copy only stands in for that of an input or an output.
+    """
+    after = {name for task in on_device for name in task.writes}
+    before = {name for task in on_device for name in task.reads_values}
+    on_host = [task for task in tasks if task not in on_device]
+    for task in on_host:
+        if not after.isdisjoint(task.reads_values):
+            after.update(task.writes)
+    detours: set[str] = set()
+    for task in reversed(on_host):
+        if not before.isdisjoint(task.writes):
+            before.update(task.reads_values)
+            detours.update(task.reads_values, task.writes)
+    return detours & after
 
 
 def _copy(tensor: str, reader: Task, device: str, graph: Graph, dispatcher: Dispatcher) -> Fallback:
