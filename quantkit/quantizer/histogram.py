@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _KEYS = 1 << 16
+_MOST_WAITING = 32
 _UPPER_HALF = int(sys.byteorder == "little")
 
 
@@ -35,24 +36,27 @@ class Histogram(Extent):
 
     keys: NDArray[Any] = field(default_factory=lambda: np.empty(0, np.uint16))
     counts: NDArray[Any] = field(default_factory=lambda: np.empty(0, np.int64))
+    _waiting: list[NDArray[Any]] = field(default_factory=list)
 
     def add(self, x: NDArray[Any]) -> None:
         super().add(x)
         halves = np.ascontiguousarray(x, np.float32).reshape(-1).view(np.uint16)
-        self._add_counts(np.bincount(halves[_UPPER_HALF::2], minlength=_KEYS))
+        self._waiting.append(halves[_UPPER_HALF::2])
+        # Counting costs at least a pass over all the bins, so small batches wait for each other.
+        if len(self._waiting) == _MOST_WAITING or sum(map(len, self._waiting)) > _KEYS // 4:
+            self._count()
 
-    def merged(self, other: Histogram) -> Histogram:
-        both = Histogram(min(self.low, other.low), max(self.high, other.high), self.keys, self.counts)
-        both._add_counts(np.bincount(other.keys, other.counts, _KEYS).astype(np.int64))
-        return both
-
-    def _add_counts(self, dense: NDArray[Any]) -> None:
+    def _count(self) -> None:
+        if not self._waiting:
+            return
+        dense = np.bincount(np.concatenate(self._waiting, dtype=np.intp), minlength=_KEYS)
         dense[self.keys] += self.counts
         self.keys = np.flatnonzero(dense != 0).astype(np.uint16)
-        self.counts = dense[self.keys]
+        self.counts, self._waiting = dense[self.keys], []
 
     def bins(self) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
         """The lower edges, upper edges and counts of the bins in use, rising, without the exact zeros."""
+        self._count()
         nonzero = self.keys & 0x7FFF != 0
         bits = self.keys[nonzero].astype(np.uint32) << 16
         edges = np.stack([bits, bits | 0xFFFF]).view(np.float32).astype(np.float64)

@@ -21,8 +21,8 @@ _SETTINGS = (Setting(strength=0.8, caution=1.5), Setting(strength=0.8, caution=0
 
 # A clipped value errs always the same way, and is often the very feature that the model looks for.
 _SEARCHES: dict[str, Method] = {
-    "searched": partial(least_squares, clip_weight=16),
-    "tightly searched": partial(least_squares, clip_weight=2),
+    "searched": partial(least_squares, clip_weight=4),
+    "tightly searched": partial(least_squares, clip_weight=1.5),
     "minmax": minmax,
 }
 

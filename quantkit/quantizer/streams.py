@@ -149,7 +149,9 @@ class _Tracer:
         if node.kind == "Concat":
             return self._concatenated(node, seen), list(range(len(seen)))
         if node.kind == "Mul":
-            index = 0 if seen[0] else 1
+            # One operand can carry its scale through. In squeeze-and-excite, let that be the picture.
+            shapes = [self.graph.type_of(name).shape or () for name in node.inputs]
+            index = max((0, 1), key=lambda i: (seen[i] is not None, -shapes[i].count(1)))
             return self._if_same_channels(node, seen[index]), [index]
         return seen[0] and self._moved(node, seen[0]), [0]
 

@@ -12,8 +12,8 @@ from quantkit.quantizer.rounding import round_plainly
 Candidate = Callable[[], Job]
 
 _FEWEST_BATCHES = 4
-# An error measured on so few samples is unsure by about 5%, so a smaller win is no reason to switch.
-_CLEAR_WIN = 0.95
+# An error measured on so few samples is unsure by 5% or more, so a narrow win is no reason to switch.
+_CLEAR_WIN = 0.9
 
 
 def fit_best(
