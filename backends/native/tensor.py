@@ -108,13 +108,6 @@ class Tensor(NamedTuple):
         shape[axis], strides[axis] = size, strides[axis] * (step if size > 1 else 1)
         return self.viewed(shape, strides, start * self.strides[axis])
 
-    def split(self, axis: int, inner: int) -> Tensor:
-        """One axis as two, of which the second has the given size."""
-        shape, strides = list(self.shape), list(self.strides)
-        shape[axis : axis + 1] = shape[axis] // inner, inner
-        strides.insert(axis, strides[axis] * inner)
-        return self.viewed(shape, strides)
-
     def is_contiguous_along(self, axis: int) -> bool:
         return self.shape[axis] == 1 or self.strides[axis] == self.item_size
 

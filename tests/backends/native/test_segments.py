@@ -117,7 +117,8 @@ def test_memory_stays_bounded_over_many_shapes(python):
         def peak_after(shapes):
             for height, width in shapes:
                 program([image(1, height, width)])
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            unit = 1 if sys.platform == "darwin" else 1024
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
         plan_cache.BUDGET //= 4  # So that fewer shapes fill it.
         program = native.load().compile(detector(), 2)

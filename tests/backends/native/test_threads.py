@@ -100,6 +100,21 @@ def test_a_child_forked_during_a_run_hires_its_own_workers(process):
     """)
 
 
+def test_python_may_exit_while_a_daemon_thread_is_in_a_run(process):
+    process("""
+        import threading
+
+        program, x, running = native.load().compile(segment, 2), image(1, 128, 128), threading.Event()
+
+        def keep_running():
+            while program([x]):
+                running.set()
+
+        threading.Thread(target=keep_running, daemon=True).start()
+        running.wait()
+    """)
+
+
 def test_concurrent_callers_get_their_own_results():
     segment = detector()
     program = native.load().compile(segment, 2)
