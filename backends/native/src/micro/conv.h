@@ -1,6 +1,8 @@
 // Dense conv and fc: each quad of an input pixel is broadcast against a whole panel of output channels.
 #pragma once
 
+#include <utility>
+
 #include "micro/accumulators.h"
 
 namespace quantkit {
@@ -22,6 +24,22 @@ struct ConvTile : Accumulators<Isa, Rows, Vectors> {
     }
   }
 
+  // As many quads as a vector has lanes, where the dot product can broadcast a lane by itself.
+  template <int... Lane>
+  QK_INLINE void multiply_vector(Index offset, const std::int8_t* packed,
+                                 std::integer_sequence<int, Lane...>) {
+    Ints quads[Rows];
+    QK_UNROLL for (int row = 0; row < Rows; ++row) quads[row] = Isa::input(load<Isa>(inputs[row] + offset));
+    (multiply_lane<Lane>(quads, packed + Lane * kQuadBytes), ...);
+  }
+
+  template <int Lane>
+  QK_INLINE void multiply_lane(const Ints (&quads)[Rows], const std::int8_t* packed) {
+    this->each([&](int row, int v) QK_INLINED {
+      Isa::template dot_lane<Lane>(this->sums[row][v], quads[row], load<Isa>(packed + v * sizeof(Ints)));
+    });
+  }
+
   // A float residual is too large to be in the nearest caches.
   QK_INLINE static void prefetch_floats(const Destination& destination, Index first_pixel) {
     const auto* floats = reinterpret_cast<const float*>(destination.residual);
@@ -39,12 +57,24 @@ struct ConvTile : Accumulators<Isa, Rows, Vectors> {
     std::uintptr_t prefetch = task.prefetch;
     const Index prefetch_step = task.prefetch_step;
     Index offset = 0;
-    do {
+    const auto advance = [&](Index quads) QK_INLINED {
       __builtin_prefetch(reinterpret_cast<const void*>(prefetch), 0, 2);
-      prefetch = opaque<Isa>(prefetch + prefetch_step);
-      multiply_quad(offset, weights);
-      weights += kQuadBytes;
-    } while ((offset += kQuad) < size);
+      prefetch = opaque<Isa>(prefetch + quads * prefetch_step);
+      weights += quads * kQuadBytes;
+      offset += quads * kQuad;
+    };
+    constexpr bool kBroadcasts = requires(Ints x) { Isa::template dot_lane<0>(x, x, x); };
+    if constexpr (kBroadcasts) {
+      for (; offset + Index{sizeof(Ints)} <= size; advance(Isa::kLanes)) {
+        multiply_vector(offset, weights, std::make_integer_sequence<int, Isa::kLanes>{});
+      }
+    }
+    if (!kBroadcasts || offset < size) {
+      do {
+        multiply_quad(offset, weights);
+        advance(1);
+      } while (offset < size);
+    }
     task.prefetch = prefetch;
 
     if (const std::int32_t* before = panel.extras_before_tap) {

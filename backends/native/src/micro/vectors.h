@@ -4,6 +4,7 @@
 // tile kRows by kVectors, and:
 //   input(quads)               prepares input bytes for `dot`
 //   dot(sums, input, weights)  adds the four products of each lane
+//   dot_lane<i>(sums, input, weights)          optional: the same with lane i of `input` in every lane
 //   fma(a, b, c)               a * b + c, rounded once
 //   clamp(x, low, high)        NaN becomes `low`
 //   widen(bytes, count)        one byte to each lane, reading only `count`

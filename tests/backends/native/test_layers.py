@@ -1,0 +1,81 @@
+"""Random convs and fcs, large enough for several strips, chunks and items, with every epilogue."""
+
+import pytest
+
+from quantkit.backends import operators as ops
+from quantkit.backends.encoding import FLOAT, INT32
+from quantkit.backends.gate import Gate
+from quantkit.backends.window import Window
+from tests.backends.native.builds import ARM, SANITIZED
+from tests.backends.native.networks import Network, assert_exact
+
+
+def pick(sample, *choices):
+    return choices[sample.rng.integers(len(choices))]
+
+
+def random_window(sample):
+    if sample.rng.integers(2):
+        kernel, stride = pick(sample, 1, 3, 3, 5, 7), pick(sample, 1, 1, 2)
+        return Window((kernel, kernel), (stride, stride), (1, 1), ((kernel // 2, kernel // 2),) * 2)
+    kernel, strides, dilations = (tuple(sample.rng.integers(1, top, 2).tolist()) for top in (7, 6, 4))
+    return Window(kernel, strides, dilations, tuple(map(tuple, sample.rng.integers(0, 6, (2, 2)).tolist())))
+
+
+def image(sample, channels):
+    return pick(sample, 1, 2), channels, *pick(sample, (16, 17), (45, 16), (16, 120), (30, 33))
+
+
+def dense(sample):
+    inputs, groups, window = pick(sample, 1, 3, 4, 10, 20), pick(sample, 1, 1, 1, 2), random_window(sample)
+    weights = (groups * pick(sample, 4, 24, 70, 96), inputs, *window.kernel)
+    return ops.Conv, weights, image(sample, groups * inputs), {"window": window, "groups": groups}
+
+
+def depthwise(sample):
+    channels, window = pick(sample, 2, 16, 40, 80, 100), random_window(sample)
+    return (
+        ops.Conv,
+        (channels, 1, *window.kernel),
+        image(sample, channels),
+        {"window": window, "groups": channels},
+    )
+
+
+def fc(sample):
+    inputs = pick(sample, 5, 44, 768, 1001)
+    return ops.Fc, (pick(sample, 3, 65, 320), inputs), (pick(sample, 1, 7, 50, 128, 700), inputs), {}
+
+
+def check(draw, seeds):
+    for seed in seeds:
+        net = Network(("uint8", "uint8", "int8")[seed % 3], seed)
+        sample = net.sample
+        kind, weights, shape, fields = draw(sample)
+        fields["x"] = pick(sample, sample.encoding(), sample.exact(0.03, 0), sample.exact(0.03, 128))
+        fields["out"] = pick(sample, FLOAT, sample.encoding(0.05), sample.encoding(0.05))
+        gate = Gate.of(pick(sample, "hard_swish", "gelu"), sample.rng.uniform(-2, 2, weights[0]), 0.1)
+        residual = pick(sample, FLOAT, sample.encoding(0.1))
+        fields |= pick(sample, {}, {"out": INT32}, {"gate": gate}, {"gate": gate}, {"residual": residual})
+        op = net.layer(kind, weights, **fields)
+        inputs = [sample.tensor(shape), *(sample.tensor(op.output_shape(shape), d) for d in op.in_dtypes[1:])]
+        names = [f"input {index} of seed {seed}" for index in range(len(inputs))]
+        assert_exact(net.segment(names, [net(op, *names)]), inputs)
+
+
+DRAWS = (dense, depthwise, fc)
+
+
+@pytest.mark.parametrize("isa", [None, "avx2"])
+@pytest.mark.parametrize("draw", DRAWS)
+def test_random_layers_equal_the_reference(monkeypatch, draw, isa):
+    if isa:
+        monkeypatch.setenv("QUANTKIT_MAX_ISA", isa)
+    check(draw, range(25))
+
+
+@pytest.mark.parametrize("build", [SANITIZED, ARM], ids=lambda build: build.name)
+@pytest.mark.parametrize("draw", DRAWS)
+def test_random_layers_in_other_builds(replay_in, draw, build):
+    replay_in(build)
+    check(draw, range(25, 35))
