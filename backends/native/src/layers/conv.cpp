@@ -13,8 +13,10 @@ namespace {
 constexpr Index kItemWork = 1 << 20;
 // Finishing an output takes as long as this many multiplications.
 constexpr Index kEpilogueWork = 16;
+// And so does fetching a weight from memory.
+constexpr Index kStreamingWork = 16;
 // With fewer tiles for each panel than this, a core would use up weights faster than memory delivers them.
-constexpr Index kTilesPerPanel = 4;
+constexpr Index kTilesPerPanel = 6;
 // From this many weights on, a layer packs them on all of its threads.
 constexpr Index kSharedPacking = 1 << 17;
 
@@ -58,7 +60,8 @@ class Conv final : public Kernel {
   std::vector<PackedPanel> panels;
 };
 
-// An item is one chunk of tiles against one set of panels.
+// An item is one chunk of tiles against one set of panels. Where that is long, it is one part of the chunk,
+// so that a thread which is done early can take over a little from a slower one.
 class ConvStep final : public Step {
  public:
   ConvStep(const Conv& conv, const Window& window, int threads)
@@ -80,8 +83,8 @@ class ConvStep final : public Step {
 
   void run(Index item, std::uint8_t* const* data, std::uint8_t* scratch) const override {
     const Layer& layer = conv_.layer;
-    const Range tiles = share(tiles_, chunks_, item / panel_sets_);
-    const Range panels = share(std::ssize(conv_.panels), panel_sets_, item % panel_sets_);
+    const Range tiles = share(tiles_, chunks_ * parts_, item / parts_ / panel_sets_ * parts_ + item % parts_);
+    const Range panels = share(std::ssize(conv_.panels), panel_sets_, item / parts_ % panel_sets_);
     const Index panels_per_group = std::ssize(conv_.panels) / layer.groups;
     const Range pixels = tiling_ ? Range{} : Range{first_pixel(tiles.begin), first_pixel(tiles.end)};
     const Index quads = (tiling_ ? tiling_->taps_of(tiles) : tiles.size()) * conv_.quads_per_tap();
@@ -127,9 +130,10 @@ class ConvStep final : public Step {
   // The addresses to fetch during one panel, at an even pace. As a rule those are the next panel's. But once
   // all weights are in cache, it is this panel's share of the memory that the next chunk will write.
   Range needed_next(Index item, const PackedPanel& packed, Range pixels, const std::uint8_t* output) const {
-    if (tiling_ || panel_sets_ > 1 || item == 0 || item + 1 == items) {
+    if (tiling_ || panel_sets_ * parts_ > 1 || item == 0 || item + 1 == items) {
       const auto end = static_cast<Index>(packed.end_address());
-      return {end, end + packed.size()};
+      const Range part = share(packed.size(), parts_, item % parts_);
+      return {end + part.begin, end + part.end};
     }
     const Index size = size_of(conv_.layer.epilogue.output);
     const Index chunk =
@@ -143,7 +147,8 @@ class ConvStep final : public Step {
   void divide_work(const Window& window, Index threads) {
     const Layer& layer = conv_.layer;
     const Index panels = std::ssize(conv_.panels), rows = conv_.dot.rows;
-    const Index work = checked_product(pixels_, (conv_.depth + kEpilogueWork) * layer.out_channels);
+    const Index work = checked_product(std::max(pixels_, kStreamingWork),
+                                       (conv_.depth + kEpilogueWork) * layer.out_channels);
     const Index worthwhile = std::max<Index>(1, work / kItemWork);
     if (gathering_) {
       const Index tiles_per_chunk = std::clamp<Index>(caches().level1 / 3 / (rows * conv_.depth), 1, tiles_);
@@ -164,8 +169,10 @@ class ConvStep final : public Step {
       panel_sets_ = std::min(panels, divide_up(worthwhile, chunks_));
       while (chunks_ * panel_sets_ < std::min(worthwhile, 2 * threads - 1)) ++chunks_;
       chunks_ = std::min(chunks_, tiles_);
+      const Index most_parts = threads == 1 ? 1 : std::min<Index>(4, tiles_ / chunks_);
+      parts_ = std::clamp<Index>(worthwhile / (2 * chunks_ * panel_sets_), 1, most_parts);
     }
-    items = chunks_ * panel_sets_;
+    items = chunks_ * panel_sets_ * parts_;
   }
 
   const Conv& conv_;
@@ -173,7 +180,7 @@ class ConvStep final : public Step {
   // With neither, each output reads the input pixel of its own number.
   std::optional<Gathering> gathering_;
   std::optional<Tiling> tiling_;
-  Index tiles_, chunks_, panel_sets_;
+  Index tiles_, chunks_, panel_sets_, parts_ = 1;
 };
 
 std::unique_ptr<Step> Conv::bind(const Operands& operands, const Attributes& attributes, int threads) const {
