@@ -54,8 +54,8 @@ backends:
   onednn: {device: cpu, summary: the oneDNN library}
   cuda: {device: cuda, summary: "quantkit's own CUDA kernels; compiled and emulated, not run on a GPU"}
 
-# The order in which backend="auto" tries kernels, the fastest first.
-auto: ["native.*"]
+# The order in which backend="auto" tries kernels, the fastest first. docs/onednn.md has the measurement.
+auto: ["native.*", "onednn.*"]
 
 # One row is one kernel. Within a backend, the first row that matches wins.
 kernels:

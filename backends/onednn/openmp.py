@@ -6,6 +6,7 @@ import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 _SONAME = "libgomp.so.1"
 _PAUSE_HARD = 2
@@ -20,7 +21,6 @@ class OpenMP:
 
     def __init__(self) -> None:
         chosen_by_user = "GOMP_SPINCOUNT" in os.environ or "OMP_WAIT_POLICY" in os.environ
-        self._spins_long = not chosen_by_user and _is_loaded()
         if not chosen_by_user:
             os.environ["GOMP_SPINCOUNT"] = str(_SPIN_COUNT)
         try:
@@ -29,32 +29,14 @@ class OpenMP:
             if not chosen_by_user:
                 del os.environ["GOMP_SPINCOUNT"]
         # A child inherits the record of the forking thread's team but not the team, and would wait for it.
-        self._pause = self._gomp.omp_pause_resource_all
-        os.register_at_fork(before=self._end_team)
+        os.register_at_fork(before=partial(self._gomp.omp_pause_resource_all, _PAUSE_HARD))
 
     @contextmanager
-    def team(self, threads: int, *, hands_over: bool = False) -> Iterator[None]:
-        """Inside, parallel work that this thread starts has `threads` threads.
-
-        `hands_over` says that another pool is about to need the cores. If it was too late to shorten
-        the spin, the only way to free them is to end the team, which the next run then starts again.
-        """
+    def team(self, threads: int) -> Iterator[None]:
+        """Inside, parallel work that this thread starts has `threads` threads."""
         before = self._gomp.omp_get_max_threads()
         try:
             self._gomp.omp_set_num_threads(threads)
             yield
         finally:
             self._gomp.omp_set_num_threads(before)
-            if hands_over and self._spins_long:
-                self._end_team()
-
-    def _end_team(self) -> None:
-        self._pause(_PAUSE_HARD)
-
-
-def _is_loaded() -> bool:
-    try:
-        ctypes.CDLL(_SONAME, os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return True

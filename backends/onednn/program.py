@@ -25,9 +25,6 @@ _DTYPE_NAMES = {np.dtype(name): name for name in ("float32", "uint8", "int8")}  
 class OneDnnProgram:
     def __init__(self, segment: Segment, kernels: Sequence[Kernel], threads: int) -> None:
         self._calls, self._threads = segment.calls, threads
-        # A quantized result is on its way to another backend, where a float one usually ends the model.
-        results = (call.op for call in segment.calls if call.output in segment.outputs)
-        self._hands_over = threads > 1 and any(op.out_dtype != "float32" for op in results)
         self._plan_for = lru_cache(CACHED_SHAPES)(partial(_make_plan, segment, kernels))
 
     def __call__(self, inputs: Sequence[Array], empty: Allocator = np.empty) -> list[Array]:
@@ -55,8 +52,7 @@ class OneDnnProgram:
     @contextmanager
     def _loaded(self, inputs: Sequence[Array]) -> Iterator[tuple[Plan, Workspace]]:
         """A workspace that holds the inputs. A failure that no step claims is laid on the first call."""
-        team = library().openmp.team(self._threads, hands_over=self._hands_over)
-        with blame(self._calls[0], "onednn"), team:
+        with blame(self._calls[0], "onednn"), library().openmp.team(self._threads):
             plan = self._plan_for(_layouts(inputs))
             try:
                 workspace = plan.idle.pop()

@@ -8,7 +8,7 @@ import pytest
 from tests.backends.onednn import network
 
 RUN = """
-import ctypes, os, signal, time
+import ctypes, os, signal
 from quantkit.backends import onednn
 from tests.backends.onednn import network
 
@@ -29,12 +29,23 @@ except qk.BackendUnavailableError as error:
     print(error)
 """
 
+HIDE = "from importlib import import_module as m; m('quantkit.backends.onednn.library')._SONAME = 'absent'"
+
+AUTO = """
+import numpy as np, quantkit as qk
+from tests.qdq_builder import Builder
+
+graph, shape = Builder(), [1, 4, *[5] * {rank}]
+pooled = graph.node("MaxPool", graph.round(graph.input(shape)), kernel_shape=[2] * {rank})
+session = qk.Session(graph.model(graph.round(pooled)), fallback="ignore")
+session.run(np.ones(shape, np.float32))
+pools = {{step.backend for step in session.explain() if step.op in ("max_pool", "MaxPool")}}
+print(pools, "libdnnl" in open("/proc/self/maps").read())
+"""
+
 
 def test_a_missing_library_gives_the_install_line(child):
-    hide = (
-        "from importlib import import_module as m; m('quantkit.backends.onednn.library')._SONAME = 'absent'"
-    )
-    assert 'pip install ".[onednn]"' in child(hide + LOAD)
+    assert 'pip install ".[onednn]"' in child(HIDE + LOAD)
 
 
 def test_an_instruction_set_without_fused_multiply_add_is_refused(onednn, child):
@@ -74,11 +85,11 @@ def test_idle_threads_spin_briefly_unless_the_user_chose(onednn, child, variable
     assert f"GOMP_SPINCOUNT = '{spins}'" in child(source, OMP_DISPLAY_ENV="verbose", **variables)
 
 
-def test_no_thread_is_left_to_spin_if_another_library_loaded_libgomp_first(onednn, child):
-    wait = """
-        signal.alarm(30)
-        while thread_count() > alone:
-            time.sleep(0.01)
-        print((program([x])[0] == first).all())
-    """
-    assert child("import ctypes; ctypes.CDLL('libgomp.so.1')" + RUN + textwrap.dedent(wait)) == "True"
+def test_auto_loads_onednn_only_for_what_native_lacks(onednn, child):
+    assert child(AUTO.format(rank=2)) == "{'native'} False"
+    assert child(AUTO.format(rank=3)) == "{'onednn'} True"
+
+
+def test_auto_works_without_the_library(child):
+    assert child(HIDE + AUTO.format(rank=2)) == "{'native'} False"
+    assert child(HIDE + AUTO.format(rank=3)) == "{'float'} False"
