@@ -7,7 +7,6 @@ convolution at the input's resolution, and one strided copy interleaves them aft
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -34,6 +33,7 @@ class Subpixel:
         ):
             reach = (size - 1) * dilation
             kernel.append(reach // stride + 1)
+            # Whole strides that the op crops are not computed, as far as less padding can see to that.
             skipped = min(before // stride, kernel[-1] - 1)
             pads.append((kernel[-1] - 1 - skipped, max(0, (reach - after) // stride)))
             self._cropped.append(before - skipped * stride)
@@ -70,8 +70,8 @@ class Subpixel:
         """Views of the convolution's output and of the canvas, in which the same values correspond."""
         rank, (batch, _, *sizes) = len(self._strides), phases.shape
         split = phases.reshape((batch, self._groups, *self._strides, -1, *sizes))
-        pairs = (axis for index in range(rank) for axis in (3 + rank + index, 2 + index))
-        source = split.transpose((0, 1, 2 + rank, *pairs))
+        position_then_phase = (axis for index in range(rank) for axis in (3 + rank + index, 2 + index))
+        source = split.transpose((0, 1, 2 + rank, *position_then_phase))
         return source, canvas.reshape(source.shape)
 
     def crop(self, canvas: AnyTensor, out: Shape) -> AnyTensor:
@@ -79,18 +79,17 @@ class Subpixel:
         return canvas.select([range(start, start + size) for start, size in zip(starts, out, strict=True)])
 
     def _weights(self, op: ConvTranspose) -> NDArray[Any]:
+        """Lays the dilated kernel over whole strides, and gives each phase the taps that fall on it."""
         outputs, inputs, *sizes = op.weights.shape
-        rank, zeros = len(sizes), op.w.zero_point.reshape(-1, *(1,) * (op.weights.ndim - 1))
-        pairs: Sequence[int] = [n for pair in zip(self._kernel, self._strides, strict=True) for n in pair]
         spread = np.empty((outputs, inputs, *np.multiply(self._kernel, self._strides)), op.weights.dtype)
-        spread[...] = zeros
-        taps = (
-            slice(0, (size - 1) * gap + 1, gap) for size, gap in zip(sizes, op.window.dilations, strict=True)
-        )
+        spread[...] = op.w.broadcast(spread.ndim)[1]
+        taps = (slice(0, (n - 1) * gap + 1, gap) for n, gap in zip(sizes, op.window.dilations, strict=True))
         spread[:, :, *taps] = op.weights
-        split = spread.reshape(self._groups, -1, inputs, *pairs)
-        by_phase = split.transpose(0, *range(4, 3 + 2 * rank, 2), 1, 2, *range(3, 3 + 2 * rank, 2))
-        return np.flip(by_phase.reshape(-1, inputs, *self._kernel), tuple(range(2, 2 + rank)))
+
+        tap_then_phase = (n for pair in zip(self._kernel, self._strides, strict=True) for n in pair)
+        split = spread.reshape(self._groups, -1, inputs, *tap_then_phase)
+        by_phase = split.transpose(0, *range(4, split.ndim, 2), 1, 2, *range(3, split.ndim, 2))
+        return np.flip(by_phase.reshape(-1, inputs, *self._kernel), tuple(range(2, spread.ndim)))
 
     def _for_each_phase(self, values: NDArray[Any]) -> NDArray[Any]:
         return np.repeat(values.reshape(self._groups, 1, -1), math.prod(self._strides), axis=1).ravel()

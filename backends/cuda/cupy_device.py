@@ -64,8 +64,10 @@ class CupyDevice(Device):
                 "array, or choose the card with CUDA_VISIBLE_DEVICES.",
                 backend="cuda",
             )
-        # DLPack makes our stream wait for the producer's.
-        return array if isinstance(array, cupy.ndarray) else cupy.from_dlpack(array)
+        if isinstance(array, cupy.ndarray):
+            return array
+        # DLPack makes our stream wait for the producer's. torch exports no tensor that wants a gradient.
+        return cupy.from_dlpack(array.detach() if hasattr(array, "detach") else array)
 
     def launch(self, entry: Entry, blocks: int, arguments: NDArray[np.void]) -> None:
         function = self._functions.get(entry.name) or self._load(entry)

@@ -211,12 +211,8 @@ def _with_tables(
 
     def step(launches: Launches, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
         x, *others = inputs
-        along = (
-            table.reshape(
-                () if axis is None or table.size == 1 else (-1, *(1,) * (x.rank - 1 - axis % x.rank))
-            )
-            for table in tables
-        )
+        inner = 0 if axis is None or not x.rank else x.rank - 1 - axis % x.rank
+        along = (table.reshape((-1, *(1,) * inner) if table.size > 1 else ()) for table in tables)
         out = laid_out_like(inputs, shape, op.out_dtype)
         return map_values(launches, entry, out, [x, *along, *others], *settings)
 

@@ -17,6 +17,7 @@ from quantkit.backends.strided import channels_last
 from quantkit.backends.window import Axis
 
 _THREAD_CHANNELS = 16
+_ONLY_PLACE = np.zeros((1, 2), np.int32)
 
 
 class ResizeArguments(NamedTuple):
@@ -36,22 +37,22 @@ RESIZE = Entry("resize.cu", "resize", ResizeArguments)
 def resize(device: Device, op: Resize) -> Step:
     def step(launches: Launches, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
         x, order = inputs[0], channels_last(len(shape))
-        tables = [np.zeros((1, 2), np.int32)] * (3 - op.rank)
-        tables += (
-            np.column_stack([low, weight.view(np.int32)]) for low, _, weight in op.taps(x.shape, shape)
-        )
-        z_places, y_places, x_places = (constant(device, table) for table in tables)
+        tables = [np.column_stack([low, weight.view(np.int32)]) for low, _, weight in op.taps(x.shape, shape)]
+        places = [constant(device, table) for table in [_ONLY_PLACE] * (3 - op.rank) + tables]
         axes = [Axis(size, 1, 1, 1, 0, 0, out) for size, out in zip(x.shape[2:], shape[2:], strict=True)]
         geometry = Geometry.of(axes, batch=shape[0], channels=shape[1])
-        out, coders = (
-            Tensor.new(op.out_dtype, shape, order),
-            (Decoder.of(op.x, op.out), Encoder.of(op.out, op.clip)),
-        )
         arguments = ResizeArguments(
-            dense(launches, x, order), out, z_places, y_places, x_places, geometry, *coders
+            x=dense(launches, x, order),
+            out=Tensor.new(op.out_dtype, shape, order),
+            z_places=places[0],
+            y_places=places[1],
+            x_places=places[2],
+            geometry=geometry,
+            decoder=Decoder.of(op.x, op.out),
+            encoder=Encoder.of(op.out, op.clip),
         )
         threads = geometry.pixels * ceil_div(shape[1], _THREAD_CHANNELS)
         launches.append(Launch(RESIZE, ceil_div(threads, RESIZE.threads), arguments))
-        return out
+        return arguments.out
 
     return step

@@ -7,7 +7,7 @@ the input is padded beforehand. A residual is the sum post-op, which reads it fr
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,14 +44,7 @@ class Convolution:
         # A gate needs its input twice, and a sum is read from the destination, so both need floats in memory.
         in_floats = op.gate or (op.residual and op.residual.is_float)
         self._dst_dtype = "float32" if in_floats else held_as(op.out_dtype)
-        self._epilogue: list[PostOp] = []
-        if op.out_dtype != "int32":
-            self._epilogue.append(Binary(Algorithm.MUL, self._per_channel(op.multipliers)))
-            if op.residual:
-                zero = 0 if self._dst_dtype == "float32" else held_zero(op.residual)
-                self._epilogue.append(Sum(op.residual.multiplier_to(op.out), zero))
-            if not op.gate and self._dst_dtype == held_as(op.out_dtype):
-                self._epilogue += store(op.out, op.clip)
+        self._epilogue = [] if op.out_dtype == "int32" else list(self._post_ops())
 
     def __call__(self, builder: Builder, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
         op, (src, axes) = self._op, self._source(builder, inputs[0])
@@ -67,6 +60,15 @@ class Convolution:
         if op.gate:
             return hard_swish(builder, v, op.gate, op.out, op.clip)
         return v if v.dtype == held_as(op.out_dtype) else rounded(builder, v, op.out, op.clip)
+
+    def _post_ops(self) -> Iterator[PostOp]:
+        op = self._op
+        yield Binary(Algorithm.MUL, self._per_channel(op.multipliers))
+        if op.residual:
+            zero = 0 if self._dst_dtype == "float32" else held_zero(op.residual)
+            yield Sum(op.residual.multiplier_to(op.out), zero)
+        if not op.gate and self._dst_dtype == held_as(op.out_dtype):
+            yield from store(op.out, op.clip)
 
     def _source(self, builder: Builder, x: Tensor) -> tuple[Tensor, Sequence[Axis]]:
         """The input as the primitive reads it, and the window's axes over that."""
@@ -146,7 +148,7 @@ def _needs_frame(axis: Axis, zero: int) -> bool:
 
 
 def conv_transpose(op: ConvTranspose) -> Kernel:
-    """oneDNN's own deconvolution would need all of the above over again."""
+    """As a convolution, so that what makes that exact applies here too."""
     subpixel = Subpixel(op)
     layer = Convolution(subpixel.conv(op))
 

@@ -59,8 +59,8 @@ class Row {
 
 inline Encoder as_floats() { return {Encoder::kFloats, 0, 0, 0}; }
 
-// For x up to 0, by the rule's polynomial.
-inline float exact_exp(float x) {
+// For x up to 0, as the rule computes it.
+inline float polynomial_exp(float x) {
   const float shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
   const float r = fmaf(n, 2.12194440e-4f, fmaf(n, -0.693359375f, x));
   float power = 1.0f / 720;
@@ -92,7 +92,7 @@ extern "C" __global__ void softmax(SoftmaxArguments args) {
   const auto x = row.of<float>(args.x, args.x_stride), mask = row.of<float>(args.mask, args.mask_stride);
   const auto score = [&](int i) { return args.masked ? x[i] + mask[i] : x[i]; };
   const float highest = row.fold(score(0), [](float a, float b) { return greater(a, b); }, score);
-  const auto power = [&](int i) { return exact_exp(score(i) - highest); };
+  const auto power = [&](int i) { return polynomial_exp(score(i) - highest); };
   const float share = args.steps_in_one / row.sum(power);
   row.write(args.out, args.encoder, args.length, [&](int i) { return power(i) * share; });
 }

@@ -149,6 +149,12 @@ def test_another_librarys_array_comes_through_dlpack_and_is_waited_for(card):
     assert card.log == ["enter", "dlpack", "synchronize", "exit"]
 
 
+def test_a_tensor_that_wants_a_gradient_is_detached(card):
+    inner = DeviceArray(np.zeros(3))
+    tensor = SimpleNamespace(__dlpack_device__=lambda: (2, 0), detach=lambda: SimpleNamespace(inner=inner))
+    assert cuda.load().to_device(tensor) is inner
+
+
 def test_an_array_on_another_card_is_refused(card):
     with pytest.raises(qk.DataError, match=r"on GPU 1, but .* GPU 0"):
         cuda.load().to_device(SimpleNamespace(__dlpack_device__=lambda: (2, 1)))

@@ -47,7 +47,7 @@ def sanitized_python(missing):
     library(sanitized=True)  # Here, so that the compiler does not run under ASan too.
     environment = os.environ | {
         "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0",
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
         "CUDA_VISIBLE_DEVICES": "",
         "QUANTKIT_TEST_REQUIRE": "cuda",
     }

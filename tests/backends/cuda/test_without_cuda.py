@@ -1,5 +1,8 @@
 """What must work, in a fresh process, on a machine that has no CUDA."""
 
+import quantkit as qk
+from quantkit.backends.cuda.compiler import source_hash
+
 _PRELUDE = """
 import sys
 import quantkit as qk
@@ -33,3 +36,8 @@ qk.Session(qk.quantize(demo.MODEL, images, target="cuda", effort="fast")).run(im
 print([name for name in sys.modules if name.startswith(("cupy", "cuda", "quantkit.backends.cuda"))])
 """
     assert python(_PRELUDE + script) == "[]"
+
+
+def test_the_matrix_claims_a_gpu_only_for_the_sources_that_ran_on_one():
+    summary = qk.capabilities().tables.backends["cuda"].summary
+    assert "compiled and emulated, not run on a GPU" in summary or source_hash() in summary

@@ -193,5 +193,5 @@ def faults(selection):
             yield f"{case.label}: {error}"
 
 
-def everything(seed, count):
-    return [*standard_cases(), *huge_accumulators(), *every_unrolling(), *islice(random_cases(seed), count)]
+def beyond_the_samples(seed, count):
+    return [*huge_accumulators(), *every_unrolling(), *islice(random_cases(seed), count)]

@@ -9,9 +9,9 @@ from tests.backends.onednn import sweep
 
 
 def test_every_layer_is_exact_and_none_runs_on_reference_code(onednn):
-    cases = sweep.everything(seed=0, count=200)
+    cases = sweep.beyond_the_samples(seed=0, count=200)
     assert list(sweep.faults(cases)) == []
-    used = {name for case in cases[::5] for name in sweep.implementations(case)}
+    used = {name for case in cases[::2] for name in sweep.implementations(case)}
     assert used
     assert not [name for name in used if "ref" in name or "simple" in name]
 
@@ -20,7 +20,8 @@ def test_every_layer_is_exact_and_none_runs_on_reference_code(onednn):
 def test_so_it_is_on_older_instruction_sets(onednn, child, isa):
     source = """
         from tests.backends.onednn import sweep
-        print(*sweep.faults(sweep.everything(seed=2, count=100)), sep="\\n")
+        cases = [*sweep.standard_cases(), *sweep.beyond_the_samples(seed=2, count=100)]
+        print(*sweep.faults(cases), sep="\\n")
     """
     assert child(source, ONEDNN_MAX_CPU_ISA=isa) == ""
 

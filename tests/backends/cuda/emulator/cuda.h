@@ -52,12 +52,15 @@ inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
 
 namespace emulator {
 
-template <bool kSigned>
-int16_t byte_of(u32 word, int i) {
-  return static_cast<std::conditional_t<kSigned, int8_t, uint8_t>>(word >> 8 * i);
+// sum + the dot product of `a` and `b`, wrapping round. Sanitizers would spend most of their time here.
+template <bool kSigned, int kWords>
+[[gnu::no_sanitize("address", "undefined")]] int dot(const u32* a, const u32* b, int sum) {
+  const auto* left = reinterpret_cast<const std::conditional_t<kSigned, int8_t, uint8_t>*>(a);
+  const auto* right = reinterpret_cast<const int8_t*>(b);
+  u32 total = sum;
+  for (int i = 0; i < 4 * kWords; ++i) total += left[i] * right[i];
+  return static_cast<int>(total);
 }
-
-inline int wrapping_add(int a, int b) { return static_cast<int>(static_cast<u32>(a) + static_cast<u32>(b)); }
 
 inline void require_aligned(const void* address, size_t bytes) {
   if (reinterpret_cast<uintptr_t>(address) % bytes) fail("misaligned address");
@@ -76,9 +79,7 @@ inline std::vector<PendingCopy> pending_copies[1024];
 
 template <bool kSigned>
 int dp4a(u32 a, u32 b, int sum) {
-  int product = 0;
-  for (int i = 0; i < 4; ++i) product += emulator::byte_of<kSigned>(a, i) * emulator::byte_of<true>(b, i);
-  return emulator::wrapping_add(sum, product);
+  return emulator::dot<kSigned, 1>(&a, &b, sum);
 }
 
 // The worst that hardware may do: the destination is spoiled at once, and right only after the wait.
@@ -132,27 +133,17 @@ void mma(const Run<u32, 4>& a, u32 b0, u32 b1, int* upper, int* lower) {
   } mine{a, {b0, b1}, {upper, lower}};
   emulator::await_warp(
       [](void* const(&lanes)[32]) {
-        int16_t a[16][32], b[8][32];
+        const auto lane = [&](int index) { return static_cast<Lane*>(lanes[index]); };
+        u32 rows[16][8], columns[8][8];  // Four neighbours in the depth to a word.
         for (int index = 0; index < 32; ++index) {
-          const Lane& lane = *static_cast<Lane*>(lanes[index]);
-          const int group = index >> 2, member = index % 4;
-          for (int i = 0; i < 16; ++i) {
-            const int row = i < 4 || (8 <= i && i < 12) ? group : group + 8;
-            a[row][member * 4 + (i & 3) + (i >= 8 ? 16 : 0)] =
-                emulator::byte_of<kSigned>(lane.a.at[i / 4], i % 4);
-          }
-          for (int i = 0; i < 8; ++i) {
-            b[group][member * 4 + (i & 3) + (i >= 4 ? 16 : 0)] =
-                emulator::byte_of<true>(lane.b[i / 4], i % 4);
-          }
+          const int group = index / 4, member = index % 4;
+          for (int i = 0; i < 4; ++i) rows[group + i % 2 * 8][member + i / 2 * 4] = lane(index)->a.at[i];
+          for (int i = 0; i < 2; ++i) columns[group][member + i * 4] = lane(index)->b[i];
         }
         for (int index = 0; index < 32; ++index) {
           for (int i = 0; i < 4; ++i) {
-            const int row = (index >> 2) + (i >= 2 ? 8 : 0), column = index % 4 * 2 + (i & 1);
-            int product = 0;
-            for (int k = 0; k < 32; ++k) product += a[row][k] * b[column][k];
-            int& c = static_cast<Lane*>(lanes[index])->c[i / 2][i % 2];
-            c = emulator::wrapping_add(c, product);
+            int& c = lane(index)->c[i / 2][i % 2];
+            c = emulator::dot<kSigned, 8>(rows[index / 4 + i / 2 * 8], columns[index % 4 * 2 + i % 2], c);
           }
         }
       },
