@@ -13,22 +13,40 @@ from quantkit.backends.native.lowering.site import Lowered, Prepare, Site, stori
 from quantkit.backends.native.tensor import Tensor, row_major
 
 
-def _contiguous_rows(builder: Builder, x: Tensor) -> Tensor:
+def _contiguous_rows(builder: Builder, x: Tensor, width: int) -> Tensor:
+    x = x.broadcast((*x.shape[:-1], width))
     return x if x.is_contiguous_along(-1) else builder.dense(x, row_major(len(x.shape)))
 
 
-def matmul(op: ops.MatMul, prepare: Prepare) -> Lowered:
+def left_side(site: Site, x: Tensor, matrix: ops.Shape) -> Tensor:
+    """With contiguous rows, broadcast to the product's batch of matrices of this shape."""
+    return _contiguous_rows(site.builder, x, matrix[1]).broadcast(site.shape[:-2] + matrix)
+
+
+def right_side(site: Site, y: Tensor, matrix: ops.Shape) -> Tensor:
+    """Contiguous columns will do as well."""
+    return y.broadcast(site.shape[:-2] + matrix) if y.is_contiguous_along(-2) else left_side(site, y, matrix)
+
+
+def product_output(site: Site, y: Tensor) -> Tensor:
+    """Where `y` is attention's values, this lays the heads side by side again, so joining them is free."""
+    rank = len(site.shape)
+    return site.output(y.order if y.order[-1] == rank - 1 else row_major(rank))
+
+
+def matmul_attributes(op: ops.MatMul) -> Attributes:
     flags = {"real_inputs": op.x.is_float, "clips": not op.out.is_float or op.clip != NO_CLIP}
-    kernel = prepare("matmul", product_attributes(op) | flags)
+    return product_attributes(op) | flags
+
+
+def matmul(op: ops.MatMul, prepare: Prepare) -> Lowered:
+    kernel = prepare("matmul", matmul_attributes(op))
 
     def emit(site: Site) -> Tensor:
-        builder, (x, y), rank = site.builder, site.inputs, len(site.shape)
-        x = _contiguous_rows(builder, x)
-        y = y if y.is_contiguous_along(-2) else _contiguous_rows(builder, y)
-        x, y = (side.broadcast(site.shape[:-2] + side.shape[-2:]) for side in (x, y))
-        # Where `y` is attention's values, this lays the heads side by side again, so joining them is free.
-        out = site.output(y.order if y.order[-1] == rank - 1 else row_major(rank))
-        builder.emit(kernel, out, x, y)
+        x, y = site.inputs
+        x, y = left_side(site, x, x.shape[-2:]), right_side(site, y, y.shape[-2:])
+        out = product_output(site, y)
+        site.builder.emit(kernel, out, x, y)
         return out
 
     return emit
@@ -37,7 +55,7 @@ def matmul(op: ops.MatMul, prepare: Prepare) -> Lowered:
 def _along_rows(kernel: _core.Kernel, *, reduces: bool = False) -> Lowered:
     def emit(site: Site) -> Tensor:
         shape = site.inputs[0].shape if reduces else site.shape
-        inputs = [_contiguous_rows(site.builder, x.broadcast(x.shape[:-1] + shape[-1:])) for x in site.inputs]
+        inputs = [_contiguous_rows(site.builder, x, shape[-1]) for x in site.inputs]
         out = site.output(row_major(len(shape)))
         site.builder.emit(kernel, out, *(x.broadcast(shape) for x in inputs))
         return out
@@ -45,9 +63,12 @@ def _along_rows(kernel: _core.Kernel, *, reduces: bool = False) -> Lowered:
     return emit
 
 
+def softmax_attributes(op: ops.Softmax) -> Attributes:
+    return storing(op.out) | {"masked": op.masked, "total": float(np.float32(1) / op.out.scale)}
+
+
 def softmax(op: ops.Softmax, prepare: Prepare) -> Lowered:
-    total = float(np.float32(1) / op.out.scale)
-    return _along_rows(prepare("softmax", storing(op.out) | {"masked": op.masked, "total": total}))
+    return _along_rows(prepare("softmax", softmax_attributes(op)))
 
 
 def layer_norm(op: ops.LayerNorm, prepare: Prepare) -> Lowered:

@@ -1,2 +1,2 @@
 target_sources(quantkit_kernels PRIVATE
-  elementwise.cpp gather.cpp map.cpp matmul.cpp nest.cpp pool.cpp resize.cpp rows.cpp)
+  attention.cpp elementwise.cpp gather.cpp map.cpp matmul.cpp nest.cpp pool.cpp product.cpp resize.cpp rows.cpp)

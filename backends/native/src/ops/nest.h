@@ -1,6 +1,7 @@
 // Loops over the leading axes that a step's operands share, whatever their strides.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "kernel.h"
@@ -32,6 +33,10 @@ class Nest {
  private:
   std::vector<Loop> loops_;
 };
+
+inline bool have_one_rank(const Operands& operands) {
+  return std::ranges::all_of(operands, [&](const View& view) { return view.rank() == operands[0].rank(); });
+}
 
 // Whether the last axis holds items of this size, side by side.
 inline bool has_contiguous_rows(const View& view, Index item_size) {

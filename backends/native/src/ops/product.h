@@ -1,0 +1,41 @@
+// One product of two matrices of activations, which matmul and attention cut into blocks.
+#pragma once
+
+#include "ops/nest.h"
+
+namespace quantkit {
+
+// What is known before the shapes are.
+struct ProductRule {
+  ProductRule(const Microkernels&, const Attributes&);
+
+  Index input_size, output_size;  // Of one item.
+  void (*function)(const ProductTask&);
+  ProductTask constants;
+};
+
+// The rule, laid over the last two axes of three views.
+class BlockProduct {
+ public:
+  BlockProduct(const ProductRule&, const View& out, const View& x, const View& y);
+
+  // Its shapes and steps, with no data.
+  const ProductTask& whole() const { return whole_; }
+
+  Index scratch_size(Index rows) const;
+
+  // The pointers are to the corners of the block.
+  void run(Byte* out, const Byte* x, const Byte* y, Index rows, Index columns, Byte* scratch) const;
+
+ private:
+  void (*function_)(const ProductTask&);
+  ProductTask whole_;
+};
+
+// Like `share`, but cuts only between multiples of `unit`.
+inline Range share_in_units(Index total, Index unit, Index parts, Index index) {
+  const Range units = share(divide_up(total, unit), parts, index);
+  return {units.begin * unit, std::min(units.end * unit, total)};
+}
+
+}  // namespace quantkit
