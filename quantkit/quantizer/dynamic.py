@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,7 +32,7 @@ def quantize_dynamic(request: Request, data: Any) -> QuantizedModel:
     plan = place_dynamic(graph, request.target, request.excluded)
     result = write_dynamic(graph, plan, request.target, request.options.per_channel, request.progress)
     error, samples = (None, 0) if data is None else _check(graph, result, data)
-    share = _share_of_weights(graph, plan)
+    share = _share_of_work(graph, plan)
     return request.answer(
         result, plan, {}, int8_share=share, output_error=error, samples=samples, recipe="a scale for each row"
     )
@@ -69,11 +70,15 @@ def _layer(
     return target.objection(op, output="int32") or Layer(linear.nodes, [linear.input], op, linear)
 
 
-def _share_of_weights(graph: Graph, plan: Plan) -> float:
-    """Without data, the multiply-adds that are known are those with weights, for one row or pixel."""
-    weights = {node: graph.constants.get(node.input(1)) for node in graph.nodes if node.kind in LINEAR}
-    sizes = {node.name: value.size for node, value in weights.items() if value is not None}
-    return sum(sizes[layer.name] for layer in plan.weighted) / max(sum(sizes.values()), 1)
+def _share_of_work(graph: Graph, plan: Plan) -> float:
+    """Of the multiply-adds with weights. Without data, an axis of free size counts as one row or pixel."""
+    work = {}
+    for node in graph.nodes:
+        if node.kind in LINEAR and (weights := graph.constants.get(node.inputs[1])) is not None:
+            shape = graph.type_of(node.outputs[0] if node.kind == "Conv" else node.inputs[0]).shape or ()
+            positions = shape[2:] if node.kind in CONVOLUTIONS else shape[1:-1]
+            work[node.name] = weights.size * math.prod(size for size in positions if isinstance(size, int))
+    return sum(work[layer.name] for layer in plan.weighted) / max(sum(work.values()), 1)
 
 
 def _check(original: Graph, result: Graph, data: Any) -> tuple[float, int]:
