@@ -21,3 +21,12 @@ def test_skipping_by_the_matrix():
     assert done.returncode == 0, done.stdout
     assert re.search(r"PASSED .*\[2-native\]", done.stdout)
     assert re.search(r"SKIPPED .*max_pool on onednn: \w", done.stdout)
+
+
+def test_the_example_of_single_operators():
+    names = {}
+    exec(
+        re.search(r"```python\n(.*?)```", (EXAMPLES.parent / "docs/operators.md").read_text(), re.S)[1], names
+    )
+    assert names["y"].data.strides[1] == 1
+    assert names["small"].max() < 2

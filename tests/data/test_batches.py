@@ -155,3 +155,13 @@ def test_a_short_vector_is_a_wrong_shape_and_not_a_short_batch():
     assert len(list(batches(np.ones((3, 16)), takes(x=(16,))))) == 3
     with pytest.raises(qk.DataError, match=r"shape \(5,\)"):
         list(batches(np.ones(5), takes(x=(16,))))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
+def test_a_real_data_loader_and_its_labels(torch, dtype):
+    samples = torch.tensor(X, dtype=getattr(torch, dtype))
+    dataset = torch.utils.data.TensorDataset(samples, torch.arange(7))
+    for data in (dataset, torch.utils.data.DataLoader(dataset, batch_size=4)):
+        read = list(counted_batches(data, FREE))
+        np.testing.assert_array_equal(np.concatenate([batch.feed["x"] for batch in read]), samples.float())
+        assert np.concatenate([batch.labels for batch in read]).tolist() == list(range(7))

@@ -7,6 +7,7 @@ import scipy.sparse
 import quantkit as qk
 from quantkit import QTensor, ops
 from quantkit.ops import calling
+from quantkit.runtime.arrays import device_of
 from tests.ops.calls import CALLS, IDS, OUT, qtensor, real, weights
 from tests.qdq_builder import normal
 
@@ -187,3 +188,14 @@ def test_a_mistake_gets_a_typed_error(words):
     with pytest.raises(qk.QuantkitError, match=words) as raised:
         MISTAKES[words]()
     assert not isinstance(raised.value, qk.KernelError)
+
+
+def test_data_on_a_device_stays_there_in_its_format(load_backend):
+    load_backend("cuda")
+    on_host = Q.to(memory_format="channels_last")
+    on_device = on_host.to(device="cuda")
+    for call in CALLS:
+        result, expected = (stored(call(x, fallback="error")) for x in (on_device, on_host))
+        assert device_of(result) == "cuda", call.op
+        assert result.strides == expected.strides, call.op
+        np.testing.assert_array_equal(calling.moved(result, "cpu"), expected, call.op)

@@ -154,3 +154,15 @@ def test_a_dynamic_model_has_a_layer_for_each_fc_and_blames_the_right_one():
     assert not any("--min-agreement" in line for line in result.advice)
     with pytest.raises(qk.ModelError, match="float model first"):
         qk.compare(int8, model, normal(4, 5, 64))
+
+
+def test_a_tensor_that_the_quantizer_rescales_in_a_node_of_its_own_keeps_its_row():
+    b, gains = Builder(), np.where(np.arange(32) == 0, 60, 1).astype(np.float32)
+    normed = b.node("LayerNormalization", b.input(["n", 5, 32]), gains, np.zeros(32, np.float32), name="norm")
+    product = b.node("MatMul", normed, normal(32, 32) / gains[:, None], name="fc")
+    model = b.model(product, b.node("Neg", normed))
+    int8 = qk.quantize(model, normal(64, 5, 32))
+    assert '"original"' in int8.to_onnx().metadata_props[0].value
+    layers = {layer.node: layer for layer in qk.compare(model, int8, normal(8, 5, 32, seed=1)).layers}
+    assert layers["norm"].range
+    assert min(layers["norm"].own_sqnr, layers["fc"].own_sqnr) > 30
