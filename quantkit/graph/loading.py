@@ -39,7 +39,8 @@ def load(source: ModelSource) -> Graph:
     """Read and check a model, which is left as it is. Every node gets a name of its own."""
     if isinstance(source, str | os.PathLike):
         try:
-            return from_proto(read_file(source), Path(source).absolute())
+            model, weights = read_file(source)
+            return from_proto(model, Path(source).absolute(), weights)
         except UnicodeError as error:
             raise ModelError(_DAMAGED_NAME) from error
         except MemoryError as error:
@@ -55,19 +56,23 @@ def load(source: ModelSource) -> Graph:
     )
 
 
-def from_proto(model: onnx.ModelProto, path: Path | None = None) -> Graph:
-    """`path` is the file that the model came from, beside which its external data lies."""
+def from_proto(
+    model: onnx.ModelProto, path: Path | None = None, weights: dict[int, bytes] | None = None
+) -> Graph:
+    """`path` is the model's file, beside which its external data lies, and `weights` are `read_file`'s."""
     if not model.graph.output:
         raise ModelError(
             "The model has no graph or no outputs: it is truncated, or not ONNX. Export it again."
         )
     check_extent(model)
+    reader, weights = TensorReader(path), weights or {}
+    constants = {
+        tensor.name: reader.array(tensor, weights.get(position))
+        for position, tensor in enumerate(model.graph.initializer)
+    }
     if model.functions:
         model = _inlined(model)
-    reader = TensorReader(path)
-    graph = Graph(
-        [], {tensor.name: reader.array(tensor) for tensor in model.graph.initializer}, _shell(model)
-    )
+    graph = Graph([], constants, _shell(model))
     _check_names([*graph.inputs, *graph.outputs, *graph.constants, *(e.domain for e in model.opset_import)])
     if 0 < graph.opset < MIN_OPSET:
         raise ModelError(f"The model has opset {graph.opset}; convert it to {MIN_OPSET} or later first.")

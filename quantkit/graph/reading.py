@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from quantkit.errors import ModelError
 from quantkit.graph.tensors import numpy_dtype
+from quantkit.graph.wire import split_weights
 
 MAX_PROTO_BYTES = (1 << 31) - 1
 MAX_TENSOR_ELEMENTS = 1 << 35
@@ -29,14 +30,15 @@ _OTHER_FORMATS = {
 }
 
 
-def read_file(path: str | os.PathLike[str]) -> onnx.ModelProto:
-    """The proto alone; a `TensorReader` fetches external data."""
+def read_file(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[int, bytes]]:
+    """The proto, and by position the data taken out of its large initializers. External data stays unread."""
     try:
         if Path(path).exists() and not Path(path).is_file():
             raise ModelError(f"{path} is not a file; give the path of an .onnx file.")
         if Path(path).stat().st_size > MAX_PROTO_BYTES:
             raise ModelError(f"{path} is over ONNX's limit of 2 GB; save its weights as external data.")
-        content = Path(path).read_bytes()
+        with Path(path).open("rb") as stream:
+            content, weights = split_weights(stream)
     except (OSError, ValueError) as error:
         raise ModelError(
             f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path."
@@ -47,7 +49,7 @@ def read_file(path: str | os.PathLike[str]) -> onnx.ModelProto:
         if content.startswith(start):
             raise ModelError(f"{path} {problem}.")
     try:
-        return onnx.ModelProto.FromString(content)
+        return onnx.ModelProto.FromString(content), weights
     except DecodeError as error:
         raise ModelError(
             f"{path} is truncated, damaged, nested too deeply or not ONNX; export or download it again."
@@ -66,17 +68,18 @@ class TensorReader:
         """The model's own file, and each one that data was read from."""
         return (self._path, *self._data_files.values()) if self._path else ()
 
-    def array(self, tensor: onnx.TensorProto) -> NDArray[Any]:
-        """A read-only array."""
+    def array(self, tensor: onnx.TensorProto, raw: bytes | None = None) -> NDArray[Any]:
+        """A read-only array. `raw` is data that `read_file` took out of the tensor."""
         shape, dtype = tuple(tensor.dims), numpy_dtype(tensor.data_type)
         check_shape(tensor.name, shape)
         try:
-            if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                raw = self.external_bytes(tensor)
+            if raw is None:
                 array = onnx.numpy_helper.to_array(tensor)
             elif dtype.isbuiltin == 1:
-                array = np.frombuffer(self.external_bytes(tensor), dtype).reshape(shape)
+                array = np.frombuffer(raw, dtype).reshape(shape)
             else:  # Types under a byte wide are packed, and onnx knows how.
-                raw = self.external_bytes(tensor)
                 array = onnx.numpy_helper.to_array(
                     onnx.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=raw)
                 )
