@@ -49,16 +49,18 @@ class Task:
 
 
 def reading(scores: Array) -> str:
-    """Greedy CTC decoding: repeats merge, class 0 is a blank, and the last class is a space.
-
-    Spaces at the ends are dropped. The float model itself reads a margin as one about half of the time.
-    """
+    """Greedy CTC decoding, with a stand-in for each letter. Class 0 is a blank, and the last a space."""
     letters = (letter for letter, _ in itertools.groupby(scores.argmax(-1)) if letter)
-    return "".join(map(chr, letters)).strip(chr(scores.shape[-1] - 1))
+    return "".join(" " if letter == scores.shape[-1] - 1 else chr(0x4E00 + letter) for letter in letters)
 
 
 def agreement(expected: list[Any], actual: list[Any]) -> float:
     return float(np.mean([a == b for a, b in zip(expected, actual, strict=True)]))
+
+
+def trimmed_agreement(expected: list[str], actual: list[str]) -> float:
+    """Over a line's margin, a blank and a space are so near a tie that float reads either."""
+    return agreement(*([text.strip() for text in texts] for texts in (expected, actual)))
 
 
 def overlap(expected: list[Array], actual: list[Array]) -> float:
@@ -117,9 +119,16 @@ def show_accuracy(name: str, files: dict[str, Path], options: argparse.Namespace
     task = TASKS[name]
     pictures = task.pictures(task.evaluation, options.split)
     found = {label: answers(label, path, task, pictures) for label, path in files.items()}
-    headings = (f"{name}, {len(pictures)} pictures", task.measure, "size")
+    scores = {task.measure: task.score} | (
+        {"once trimmed": trimmed_agreement} if task.answer is reading else {}
+    )
+    headings = (f"{name}, {len(pictures)} pictures", *scores, "size")
     rows = (
-        (label, f"{task.score(found[FLOAT], found[label]):.3f}", file_size(path.stat().st_size))
+        (
+            label,
+            *(f"{f(found[FLOAT], found[label]):.3f}" for f in scores.values()),
+            file_size(path.stat().st_size),
+        )
         for label, path in files.items()
     )
     print(f"\n{columns(headings, rows, right=headings[1:])}", flush=True)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from quantkit.errors import ModelError
 from quantkit.graph.loading import load
@@ -30,6 +31,7 @@ def export_module(module: torch.nn.Module, calibration: Any) -> tuple[Graph, Any
     """The module's graph, and the calibration data with the batch that the export looked at."""
     if not find_spec("onnxscript"):
         raise ModelError("PyTorch needs onnxscript to export a module; run `pip install 'quantkit[torch]'`.")
+    module = _unwrapped(module)
     example = read_example(module.forward, calibration)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
@@ -46,6 +48,13 @@ def export_module(module: torch.nn.Module, calibration: Any) -> tuple[Graph, Any
     del graph.shell.graph.metadata_props[:]
     _name_free_axes(graph, example)
     return graph, example.calibration
+
+
+def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """Wrappers hide the parameters of `forward`."""
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    return getattr(module, "_orig_mod", module)  # Of torch.compile.
 
 
 class _Flat(torch.nn.Module):
@@ -92,16 +101,26 @@ def _inference_copy(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def _export(flat: _Flat, example: Example, path: Path) -> None:
-    inputs = _two_rows(example)
+    # The exporter takes an axis of size 1 for a fixed one, and more than two rows only cost time.
+    inputs, first_free = _rows(example, 2), 0
     with torch.no_grad():
-        outputs = [f"{name}_out" if name in example.feed else name for name in flat.named_results(inputs)]
+        try:
+            results = flat.named_results(inputs)
+        except Exception:  # It may be written for one size of batch.
+            inputs, first_free = _rows(example, None), 1
+            results = flat.named_results(inputs)
+    outputs = [f"{name}_out" if name in example.feed else name for name in results]
     if not outputs:
         raise ValueError("`forward` returns no tensor.")
     names: dict[str, Any] = {"input_names": list(example.feed), "output_names": outputs}
     # A picture keeps its size. Of other axes, the exporter fixes those that the module demands.
-    free = [range(x.ndim if x.ndim < _PICTURE_RANK else 1) for x in inputs]
+    free = [range(first_free, x.ndim if x.ndim < _PICTURE_RANK else 1) for x in inputs]
     shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free)
-    program = torch.onnx.export(flat, inputs, dynamo=True, dynamic_shapes=(shapes,), verbose=False, **names)
+    # The other attention kernels return strides that the exporter's own decomposition does not.
+    with sdpa_kernel(SDPBackend.MATH):
+        program = torch.onnx.export(
+            flat, inputs, dynamo=True, dynamic_shapes=(shapes,), verbose=False, **names
+        )
     assert program is not None
     for node in program.model.graph:
         # The scopes are the wrapper, the path down to the submodule, and the operation.
@@ -119,11 +138,12 @@ def _number_repeats(nodes: Any) -> None:
         node.name = f"{node.name}_{count}" if count else node.name
 
 
-def _two_rows(example: Example) -> Tensors:
-    """The exporter takes an axis of size 1 for a fixed one, and more than two rows only cost time."""
+def _rows(example: Example, count: int | None) -> Tensors:
+    """The example with so many rows, repeated if need be; None leaves it whole."""
     arrays = list(example.feed.values())
     rows = next((x.shape[:1] for x in arrays if x.ndim), None)
-    tensors = [torch.tensor(x[[0, min(1, len(x) - 1)]] if x.shape[:1] == rows else x) for x in arrays]
+    cut = (x.take(range(count), 0, mode="wrap") if count and x.shape[:1] == rows else x for x in arrays)
+    tensors = [torch.tensor(x) for x in cut]
     return tuple(x.float() if x.is_floating_point() else x for x in tensors)
 
 

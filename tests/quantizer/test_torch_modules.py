@@ -70,6 +70,16 @@ def test_an_encoder_takes_any_batch_and_length(torch):
     assert error(in_quantkit(model, feed), [y.detach().numpy() for y in module(**feed)]) < 0.05
 
 
+def test_a_wrapped_module_that_takes_one_sample_at_a_time(torch):
+    class Single(torch.nn.Linear):
+        def forward(self, sample):
+            return super().forward(sample.view(1, -1))
+
+    model = quantize(torch.nn.DataParallel(Single(6, 2)), [normal(1, 2, 3)], mode="dynamic")
+    assert interface(model.to_onnx().graph.input)["sample"][0] == 1
+    assert steps(model)["fc"] == 1
+
+
 def test_a_failed_export_names_its_cause(torch, capfd):
     class Branching(torch.nn.Module):
         def forward(self, x):
