@@ -16,9 +16,16 @@
 #include <cstring>
 
 // Accumulators stay in registers only if every loop over them is unrolled and every call is inlined.
+// Under a sanitizer nothing stays in registers, and both would only make the build several times as long.
+#ifdef __SANITIZE_ADDRESS__
+#define QK_INLINE inline
+#define QK_INLINED
+#define QK_UNROLL
+#else
 #define QK_INLINE [[gnu::always_inline]] inline
 #define QK_INLINED __attribute__((always_inline))  // The same for a lambda.
 #define QK_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace quantkit {
 
