@@ -146,7 +146,7 @@ def quantize_with_nncf(source: str, samples: Feeds, target: str, kind: str) -> N
 def quantize_with_quantkit(source: str, samples: Feeds, target: str, kind: str) -> None:
     from quantkit import quantize
 
-    quantize(source, one_by_one(samples), effort="fast").save(target)
+    quantize(source, one_by_one(samples)).save(target)
 
 
 def main(command: str, *arguments: str) -> None:

@@ -5,6 +5,10 @@
 #include <algorithm>
 #include <new>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 namespace quantkit {
 namespace {
 
@@ -50,6 +54,10 @@ WeightStore::~WeightStore() {
 std::shared_ptr<std::uint8_t> WeightStore::take(Index size) {
   size = round_up(size, kCacheLine);
   if (!slab_ || used_ + size > slab_->size()) {
+#ifdef __GLIBC__
+    // Memory is about to peak, so hand back what reading the model has left with the allocator.
+    if (expected_ > 4 * kHugePage) malloc_trim(0);
+#endif
     slab_ = std::make_shared<Memory>(std::max(size, expected_), /*huge_pages=*/false);
     used_ = 0;
   }
