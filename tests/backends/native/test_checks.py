@@ -13,6 +13,7 @@ from quantkit.backends.native import _core
 from quantkit.backends.samples import cases
 from quantkit.backends.samples.proof import fault
 from tests.backends.native.builds import SANITIZED
+from tests.backends.native.networks import assert_exact, encoder, sentences
 from tests.backends.native.recording import RefusedError, Step
 
 FAMILIES = {
@@ -71,6 +72,18 @@ def run_in_tight_arrays(replayer, step):
     replayer.run([step._replace(operands=views)], arrays)
 
 
+def try_mistakes(replayer, steps):
+    wrong_steps = [wrong for step in steps for wrong in mistakes(step)]
+    outcomes = Counter()
+    for step in random.Random(0).sample(wrong_steps, min(len(wrong_steps), 400)):
+        try:
+            run_in_tight_arrays(replayer, step)
+            outcomes["harmless"] += 1
+        except RefusedError:
+            outcomes["refused"] += 1
+    assert outcomes.keys() == {"harmless", "refused"}
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_kernels_refuse_a_wrong_step_or_stay_inside_its_operands(replay_in, family):
     replayer, row, rng = replay_in(SANITIZED), FAMILIES[family], random.Random(0)
@@ -86,16 +99,13 @@ def test_kernels_refuse_a_wrong_step_or_stay_inside_its_operands(replay_in, fami
     for case in rng.sample(small, min(len(small), 6)):
         assert fault(native.load(), kernel, case) is None
         steps += replayer.last_steps
-    wrong_steps = [wrong for step in steps for wrong in mistakes(step)]
+    try_mistakes(replayer, steps)
 
-    outcomes = Counter()
-    for step in rng.sample(wrong_steps, min(len(wrong_steps), 400)):
-        try:
-            run_in_tight_arrays(replayer, step)
-            outcomes["harmless"] += 1
-        except RefusedError:
-            outcomes["refused"] += 1
-    assert outcomes.keys() == {"harmless", "refused"}
+
+def test_attention_refuses_a_wrong_step_or_stays_inside_its_operands(replay_in):
+    replayer = replay_in(SANITIZED)
+    assert_exact(encoder(), sentences(2, 9))
+    try_mistakes(replayer, [step for step in replayer.last_steps if step.name == "attention"])
 
 
 def copy_plan(views=((1, 0, 4, (8,), (4,)), (2, 0, 4, (8,), (4,))), batching=(1, 1, [0, 0]), threads=1):
