@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from quantkit.errors import ModelError, OptionError
@@ -64,7 +62,6 @@ def quantize(
         graph=graph,
         original=[node.copy() for node in graph.nodes],
         float_bytes=stored_bytes(graph),
-        path=Path(model).absolute() if isinstance(model, str | os.PathLike) else None,
         excluded=excluded_nodes(graph.nodes, options.exclude),
         options=options,
         target=runtime,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from quantkit.backends.encoding import Encoding
 from quantkit.data.feeds import Feed
@@ -13,12 +12,15 @@ from quantkit.graph.model import Graph
 from quantkit.quantizer.channels import Channels
 from quantkit.quantizer.fidelity import output_errors
 from quantkit.quantizer.layers import Layer
+from quantkit.quantizer.linear import Floats
 from quantkit.quantizer.observation import Observer, Probe
 from quantkit.quantizer.options import Options, Progress, tracked
 from quantkit.quantizer.padding import real_tokens, without_padding
-from quantkit.quantizer.placement import Plan
+from quantkit.quantizer.placement import Plan, place
 from quantkit.quantizer.ranges import Range, encoding_for
+from quantkit.quantizer.rescaling import Scaled, rescale
 from quantkit.quantizer.samples import Spool
+from quantkit.quantizer.streams import Streams
 from quantkit.quantizer.target import Target
 from quantkit.quantizer.weights import IntegerWeights
 from quantkit.quantizer.writer import write_qdq
@@ -39,7 +41,7 @@ class Job:
     channels: dict[str, Channels] = field(default_factory=dict)
     encodings: dict[str, Encoding] = field(default_factory=dict)
     weights: dict[str, IntegerWeights] = field(default_factory=dict)
-    rescaled: list[dict[str, Any]] = field(default_factory=list)
+    rescaled: dict[str, Scaled] = field(default_factory=dict)
     recipe: dict[str, str] = field(default_factory=dict)
 
     def noting(self, **choices: str) -> Job:
@@ -52,6 +54,31 @@ class Job:
         products = [layer for layer in self.plan.weighted if layer.linear and layer.linear.channel_axis == -1]
         tokens = {name for layer in products for name in (*layer.inputs, layer.output)}
         return Probe(self.graph, observers, tokens)
+
+    def with_factors(self, streams: Streams, factors: Floats) -> Job | None:
+        """The same job with its channels rescaled, if that changes anything. Each range stays as it is."""
+        if (factors == 1).all():
+            return None
+        result = rescale(self.graph, streams, factors)
+        plan = place(result.graph, self.target, self.excluded)
+        sources = {
+            name: result.tensors[name].source if name in result.tensors else name for name in plan.rounded
+        }
+        # A gain that the target cannot fuse would change what is rounded.
+        if not self.plan.rounded.keys() >= set(sources.values()):
+            return None
+        channels, rescaled = {}, {}
+        for name, source in sources.items():
+            channels[name], earlier = self.channels[source], self.rescaled.get(source)
+            if scaled := result.tensors.get(name):
+                channels[name], rescaled[name] = channels[name].divided(scaled.factors), scaled.after(earlier)
+            elif earlier:
+                rescaled[name] = earlier
+        known = {name: self.plan.rounded[sources[name]] for name in plan.observed}
+        encodings = {name: self.encodings[old] for name, old in known.items() if old in self.encodings}
+        return replace(
+            self, graph=result.graph, plan=plan, channels=channels, rescaled=rescaled, encodings=encodings
+        )
 
     def input_encoding(self, layer: Layer) -> Encoding:
         return self.encodings[self.plan.rounded[layer.inputs[0]]]

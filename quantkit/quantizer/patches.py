@@ -11,64 +11,23 @@ from numpy.typing import NDArray
 from quantkit.backends.encoding import Encoding
 from quantkit.backends.window import Window
 from quantkit.quantizer.linear import Floats
+from quantkit.quantizer.ranges import centered_bounds
 
 _CHUNK = 512
 _WIDTH = 1152
 
 
-class PatchMoments:
-    """Of `per_batch` patches drawn from each batch, in the layout of a filter's weights.
+class PatchSampler:
+    """Draws up to `count` patches from each batch, one to a column. An fc's patches are its input's rows."""
 
-    The covariance is kept only within blocks of neighbouring features, which bounds memory and time.
-    """
+    def __init__(self, window: Window | None, count: int) -> None:
+        self._window, self._count, self._random = window, count, np.random.default_rng(0)
 
-    def __init__(
-        self, window: Window | None, groups: int, features: int, x: Encoding, per_batch: int
-    ) -> None:
-        self._window, self._shape, self._x, self._per_batch = window, (groups, features), x, per_batch
-        self._random = np.random.default_rng(0)
-        self._waiting: list[Floats] = []
-        self._sum, self._rounded_sum = np.zeros(self._shape), np.zeros(self._shape)
-        edges = np.linspace(0, features, -(-features // _WIDTH) + 1).astype(int)
-        self.blocks = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
-        self._scatter = [np.zeros((groups, *[b.stop - b.start] * 2), np.float32) for b in self.blocks]
-        self.count, self.step = 0, float(x.scale)
-
-    def add(self, x: NDArray[Any]) -> None:
-        if x.size:
-            patches = self._patches(x, self._window) if self._window else self._rows(x)
-            self._waiting.append(patches.reshape(*self._shape, -1))
-        if sum(patches.shape[-1] for patches in self._waiting) >= _CHUNK:
-            self._flush()
-
-    def means(self) -> tuple[Floats, Floats]:
-        """Of the float patches and of the rounded ones, each (groups, features)."""
-        self._flush()
-        step = self.step / max(self.count, 1)
-        return self._sum * step, self._rounded_sum * step
-
-    def scatter(self) -> list[Floats]:
-        """For each block, `count` times its covariance in steps: (groups, width, width)."""
-        self._flush()
-        return list(self._scatter)
-
-    def _flush(self) -> None:
-        if not self._waiting:
-            return
-        steps = np.concatenate(self._waiting, axis=-1)
-        steps /= self._x.scale
-        self._waiting, self.count = [], self.count + steps.shape[-1]
-        self._sum += steps.sum(axis=-1)
-        low, high = (limit - int(self._x.zero_point) for limit in self._x.bounds())
-        np.clip(np.rint(steps, out=steps), low, high, out=steps)
-        total = steps.sum(axis=-1)
-        self._rounded_sum += total
-        steps -= total[..., None] / steps.shape[-1]
-        for block, scatter in zip(self.blocks, self._scatter, strict=True):
-            scatter += steps[:, block] @ steps[:, block].mT
+    def __call__(self, x: Floats) -> Floats:
+        return self._patches(x, self._window) if self._window else self._rows(x)
 
     def _draw(self, available: int) -> NDArray[np.int64]:
-        return np.sort(self._random.choice(available, min(available, self._per_batch), replace=False))
+        return np.sort(self._random.choice(available, min(available, self._count), replace=False))
 
     def _rows(self, x: Floats) -> Floats:
         rows = x.reshape(-1, x.shape[-1])
@@ -87,3 +46,54 @@ class PatchMoments:
         patches: Floats = np.swapaxes(x, 0, 1).reshape(x.shape[1], -1).take(index, axis=1)
         patches *= inside.astype(np.float32)
         return patches
+
+
+class PatchMoments:
+    """Of `per_batch` patches drawn from each batch, in the layout of a filter's weights.
+
+    The covariance is kept only within blocks of neighbouring features, which bounds memory and time.
+    """
+
+    def __init__(
+        self, window: Window | None, groups: int, features: int, x: Encoding, per_batch: int
+    ) -> None:
+        self._sampler, self._shape, self._x = PatchSampler(window, per_batch), (groups, features), x
+        self._waiting: list[Floats] = []
+        self._sum, self._rounded_sum = np.zeros(self._shape), np.zeros(self._shape)
+        edges = np.linspace(0, features, -(-features // _WIDTH) + 1).astype(int)
+        self.blocks = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+        self._scatter = [np.zeros((groups, *[b.stop - b.start] * 2), np.float32) for b in self.blocks]
+        self.count, self.step = 0, float(x.scale)
+
+    def add(self, x: NDArray[Any]) -> None:
+        if x.size:
+            self._waiting.append(self._sampler(x).reshape(*self._shape, -1))
+        if sum(patches.shape[-1] for patches in self._waiting) >= _CHUNK:
+            self._flush()
+
+    def means(self) -> tuple[Floats, Floats]:
+        """Of the patches before and after rounding, each (groups, features)."""
+        self._flush()
+        step = self.step / max(self.count, 1)
+        return self._sum * step, self._rounded_sum * step
+
+    def scatter(self) -> list[Floats]:
+        """For each block, `count` times its covariance in steps: (groups, width, width)."""
+        self._flush()
+        return list(self._scatter)
+
+    def _flush(self) -> None:
+        if not self._waiting:
+            return
+        steps = np.concatenate(self._waiting, axis=-1)
+        steps /= self._x.scale
+        self._waiting, self.count = [], self.count + steps.shape[-1]
+        # Clipping changes a few values by much, and no shift of all the outputs would make up for that.
+        np.clip(steps, *centered_bounds(self._x), out=steps)
+        self._sum += steps.sum(axis=-1)
+        np.rint(steps, out=steps)
+        total = steps.sum(axis=-1)
+        self._rounded_sum += total
+        steps -= total[..., None] / steps.shape[-1]
+        for block, scatter in zip(self.blocks, self._scatter, strict=True):
+            scatter += steps[:, block] @ steps[:, block].mT

@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 from quantkit.quantizer.channels import Channels
-from quantkit.quantizer.equalization import Setting, equalize
+from quantkit.quantizer.equalization import Setting, stream_factors
 from quantkit.quantizer.histogram import Histogram
 from quantkit.quantizer.job import Job
-from quantkit.quantizer.placement import place
 from quantkit.quantizer.ranges import METHODS, Method, least_squares, minmax
 from quantkit.quantizer.rounding import round_by_feedback, round_plainly
 from quantkit.quantizer.streams import Streams, find_streams, trailing_axes
+from quantkit.quantizer.stretching import stretch_factors
 from quantkit.quantizer.trials import fit_best
 
 _MILD = Setting(strength=0.5, caution=1.5)
@@ -39,13 +39,8 @@ def equalize_channels(job: Job, settings: tuple[Setting | None, ...]) -> Job:
 
 
 def _equalized(job: Job, streams: Streams, setting: Setting | None) -> Job:
-    if setting:
-        result = equalize(job.graph, streams, job.channels, setting)
-        plan = place(result.graph, job.target, job.excluded)
-        # A gain that the target cannot fuse may change what is rounded.
-        if result.rescaled and plan.rounded.keys() <= result.channels.keys():
-            job = replace(job, graph=result.graph, plan=plan, channels=result.channels)
-            job = replace(job.noting(equalization="equalized channels"), rescaled=result.rescaled)
+    if setting and (rescaled := job.with_factors(streams, stream_factors(streams, job.channels, setting))):
+        job = rescaled.noting(equalization="equalized channels")
     spans = {name: minmax(job.channels[name]) for name in job.plan.observed}
     return replace(job, encodings=job.encode(spans)).noting(ranges="minmax ranges")
 
@@ -63,6 +58,11 @@ def choose_ranges(job: Job, default: dict[str, Method]) -> Job:
     return fit_best(job, "ranges", list(histograms.items()), [partial(ranged, label) for label in methods])
 
 
+def stretch_channels(job: Job) -> Job:
+    streams = find_streams(job.graph, job.plan)
+    return job.with_factors(streams, stretch_factors(job, streams)) or job
+
+
 STEPS: dict[str, tuple[Callable[[Job], Job], ...]] = {
     "fast": (
         partial(equalize_channels, settings=(_MILD,)),
@@ -72,6 +72,7 @@ STEPS: dict[str, tuple[Callable[[Job], Job], ...]] = {
     "normal": (
         partial(equalize_channels, settings=_SETTINGS),
         partial(choose_ranges, default=_SEARCHES),
+        stretch_channels,
         round_by_feedback,
     ),
 }

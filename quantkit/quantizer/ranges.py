@@ -29,6 +29,12 @@ def encoding_for(span: Range, dtype: str) -> Encoding:
     return Encoding.of(dtype, scale, INTEGER_RANGES[dtype][0] + round(-low / scale))
 
 
+def centered_bounds(encoding: Encoding) -> Range:
+    """The ends of its range, in steps from zero."""
+    low, high = encoding.bounds()
+    return low - int(encoding.zero_point), high - int(encoding.zero_point)
+
+
 def minmax(values: Extent | Channels) -> Range:
     return values.low, values.high
 

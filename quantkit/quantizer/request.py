@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from quantkit.graph.metadata import write_metadata
@@ -24,7 +23,6 @@ class Request:
     graph: Graph
     original: list[Node]
     float_bytes: int
-    path: Path | None = None
     excluded: dict[str, str]
     options: Options
     target: Target

@@ -15,6 +15,7 @@ from quantkit.quantizer.model import QuantizedModel
 from quantkit.quantizer.pipeline import STEPS
 from quantkit.quantizer.placement import place
 from quantkit.quantizer.request import Request
+from quantkit.quantizer.rescaling import as_metadata
 from quantkit.quantizer.samples import Spool, read_samples
 from quantkit.quantizer.sparing import spare_layers
 from quantkit.quantizer.workload import multiply_adds
@@ -38,7 +39,7 @@ def quantize_static(request: Request, calibration: Any) -> QuantizedModel:
         job, verdict = spare_layers(job, judge) if judge else (job, None)
         error = job.output_error(job.feeds("Checking", slice(len(job.expected))))
         work = multiply_adds(request.graph, samples[0])
-    metadata: dict[str, Any] = {"rescaled": job.rescaled} if job.rescaled else {}
+    metadata: dict[str, Any] = {"rescaled": as_metadata(job.rescaled)} if job.rescaled else {}
     if isinstance(calibration, ImageFolder):
         metadata["preprocessing"] = calibration.preprocessing.to_dict()
     model = request.answer(

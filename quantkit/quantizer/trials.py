@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from quantkit.quantizer.job import Job
+import numpy as np
+
+from quantkit.quantizer.fidelity import output_errors
+from quantkit.quantizer.job import Job, outputs_on
 from quantkit.quantizer.observation import Observer
 from quantkit.quantizer.options import tracked
 from quantkit.quantizer.rounding import round_plainly
@@ -12,8 +15,7 @@ from quantkit.quantizer.rounding import round_plainly
 Candidate = Callable[[], Job]
 
 _FEWEST_BATCHES = 4
-# An error measured on so few samples is unsure by 5% or more, so a narrow win is no reason to switch.
-_CLEAR_WIN = 0.9
+_STANDARD_ERRORS = 2
 
 
 def fit_best(
@@ -29,16 +31,27 @@ def fit_best(
     feeds = job.feeds(f"Measuring {subject}")
     if len(candidates) > 1 and tried >= _FEWEST_BATCHES:
         probe.run(job.feeds(f"Measuring {subject}", slice(tried, None)))
-        errors = [_error(make(), tried) for make in tracked(candidates, f"Trying {subject}", job.progress)]
-        if min(errors) < _CLEAR_WIN * errors[0]:
-            best = candidates[errors.index(min(errors))]
+        errors = [_errors(make(), tried) for make in tracked(candidates, f"Trying {subject}", job.progress)]
+        best = candidates[clear_winner(errors)]
         feeds = job.feeds(f"Refining {subject}", slice(tried))
     probe.run(feeds)
     del probe
     return best()
 
 
-def _error(job: Job, batches: int) -> float:
+def clear_winner(errors: Sequence[Sequence[float]]) -> int:
+    """From each candidate's error on each batch: the first, unless another is better beyond doubt.
+
+    Ratios are compared, or the one sample that the model is unsure about would decide alone.
+    """
+    logarithms = np.log(np.maximum(errors, 1e-6))
+    ratios = logarithms - logarithms[0]
+    doubt = _STANDARD_ERRORS * ratios.std(axis=1, ddof=1) / np.sqrt(ratios.shape[1])
+    return int(np.argmin(ratios.mean(axis=1) + doubt))
+
+
+def _errors(job: Job, batches: int) -> list[float]:
     # With a scale for each channel, well rounded weights cost so little that float ones stand in for them.
     trial = job if job.options.per_channel else round_plainly(job)
-    return trial.output_error(job.samples[:batches])
+    pairs = zip(outputs_on(trial.write(), job.samples[:batches]), job.expected, strict=False)
+    return [max(output_errors([wanted], [got]).values(), default=0.0) for got, wanted in pairs]

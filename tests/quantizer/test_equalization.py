@@ -7,12 +7,14 @@ from quantkit.graph.loading import load
 from quantkit.graph.metadata import read_metadata
 from quantkit.quantizer import pipeline
 from quantkit.quantizer.channels import Channels
-from quantkit.quantizer.equalization import Setting, equalize, room_needed
+from quantkit.quantizer.equalization import Setting, room_needed, stream_factors
 from quantkit.quantizer.folding import fold
 from quantkit.quantizer.observation import Probe
 from quantkit.quantizer.placement import place
+from quantkit.quantizer.rescaling import rescale
 from quantkit.quantizer.streams import Streams, find_streams
 from quantkit.quantizer.target import Target
+from quantkit.quantizer.trials import clear_winner
 from tests.quantizer.networks import error, in_onnxruntime, in_quantkit, network, normal, quantize, steps
 
 UNEVEN = np.geomspace(1, 1 / 300, 8, dtype="f")
@@ -47,9 +49,8 @@ def equalized(model, x):
         name: Channels(streams.lanes[name].trailing) for name in plan.rounded if name in streams.lanes
     }
     Probe(graph, list(channels.items())).run({"x": row[None]} for row in x)
-    result = equalize(graph, streams, channels, Setting(strength=1, caution=0))
-    names = {entry.get("original", name) for entry in result.rescaled for name in entry["tensors"]}
-    return FloatEngine(result.graph, graph.outputs)({"x": x}), names
+    result = rescale(graph, streams, stream_factors(streams, channels, Setting(strength=1, caution=0)))
+    return FloatEngine(result.graph, graph.outputs)({"x": x}), {t.source for t in result.tensors.values()}
 
 
 @pytest.mark.parametrize(
@@ -136,3 +137,26 @@ def test_a_channel_that_seldom_fires_keeps_room_to_spare():
     assert loud == 1
     assert rare > 10 * steady
     assert silent >= steady
+
+
+@pytest.mark.parametrize("activation", ["Relu", "HardSwish"])
+def test_a_channel_whose_small_values_a_filter_magnifies_is_stretched(monkeypatch, activation):
+    # The first filter answers only to values under a fiftieth of their range.
+    filters = np.float32([-10, 0.1]).reshape(2, 1, 1, 1).repeat(3, axis=3)
+    model = network(
+        "(float[n,2,8,8] x) => (float[n,2,8,6] y)",
+        f"w = Pow(x, powers) d = Conv<group=2>(w, filters, bias) e = {activation}(d) y = Conv(e, mix)",
+        filters=filters, bias=[4.0, 0.0], mix=(2, 2, 1, 1), powers=[[[4.0]], [[4.0]]],
+    )  # fmt: skip
+    data, x = (normal(32, 2, 8, 8, seed=seed).clip(-2, 2) for seed in (1, 2))
+    stretched = quantize(model, data, effort="normal")
+    monkeypatch.setattr(pipeline, "stretch_factors", lambda job, streams: np.ones(streams.count))
+    plain, expected = quantize(model, data, effort="normal"), in_onnxruntime(model, x)
+    assert error(in_quantkit(stretched, x), expected) < error(in_quantkit(plain, x), expected) / 2
+
+
+def test_only_a_steady_gain_displaces_the_default():
+    default = [0.1, 0.2, 0.1, 0.9, 0.15, 0.1]
+    lucky, steady = [0.11, 0.2, 0.1, 0.1, 0.16, 0.1], [0.09, 0.17, 0.08, 0.85, 0.13, 0.09]
+    assert clear_winner([default, lucky]) == clear_winner([default, default]) == 0
+    assert clear_winner([default, lucky, steady]) == 2
