@@ -47,6 +47,10 @@ class Chain:
     @cached_property
     def gate(self) -> Gate | None:
         """The hard-swish or GELU, with a gain and a shift after it, that has this chain's values."""
+        # A gate is a node of its own, or else a product of its input and a function of that input.
+        uses = sum(node.inputs.count(self.source) for node in self.nodes)
+        if uses < 2 and self.nodes[0].kind not in ("HardSwish", "Gelu"):
+            return None
         values = self(_PROBES).astype(np.float64)
         if not np.isfinite(values).all():
             return None
@@ -67,6 +71,7 @@ class Chains:
         self._producers, self._consumers = graph.producers(), graph.consumers()
         self._outputs = set(graph.outputs)
         self._position = {node: index for index, node in enumerate(graph.nodes)}
+        self._links = set(filter(self._is_link, graph.nodes))
 
     def longest(self) -> list[Chain]:
         """Chains that share no node, each as long as it can be, in running order."""
@@ -83,7 +88,7 @@ class Chains:
         scalars: dict[str, float] = {}
         unexplained: set[str] = set()
         node: Node | None = last
-        while node is not None and len(nodes) < _MAX_NODES and self._is_link(node):
+        while node in self._links and len(nodes) < _MAX_NODES:
             nodes.insert(0, node)
             unexplained.discard(node.outputs[0])
             for name in node.reads:
@@ -110,6 +115,7 @@ class Chains:
         rank = max((1 if kind.rank is None else kind.rank for kind in kinds), default=0)
         return (
             bool(kinds)
+            and self._graph.type_of(node.inputs[0]).dtype == np.float32  # A Pow may mix types.
             and all(kind.dtype == np.float32 for kind in kinds)
             and all(value.size == 1 and value.ndim <= rank for value in constants)
         )

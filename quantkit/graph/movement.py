@@ -16,7 +16,8 @@ from quantkit.backends.views import Reshape, Transpose
 from quantkit.errors import DataError
 from quantkit.graph.attributes import integers, invalid
 from quantkit.graph.model import Graph, Node
-from quantkit.graph.sizes import Sizes, read_sizes
+from quantkit.graph.sizes import Sizes, read_sizes, reshaped, slices
+from quantkit.graph.tensors import Dim
 
 RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
 VIEWS = RESHAPES | {"Transpose"}
@@ -39,20 +40,13 @@ def read_view(node: Node, graph: Graph, producers: Mapping[str, Node], element: 
         return Movement(Transpose(element=element, perm=perm)) if perm else None
     if (sizes := read_sizes([node.input(1)], graph, producers)) is None:
         return None
-    kind, axis, stated_axes, zero_copies = (
-        node.kind,
-        node.get("axis", 1),
-        node.get("axes", ()),
-        not node.get("allowzero"),
-    )
+    kind, axis, stated_axes = node.kind, node.get("axis", 1), node.get("axes", ())
 
     def rule(shapes: Sequence[Shape]) -> Shape:
         x, (given,) = shapes[0], sizes(shapes[1:])
         match kind:
             case "Reshape":
-                return tuple(
-                    x[normalize_axis(at, x)] if n == 0 and zero_copies else n for at, n in enumerate(given)
-                )
+                return reshaped(node, x, given)
             case "Flatten":
                 return math.prod(x[:axis]), math.prod(x[axis:])
             case "Squeeze":
@@ -70,16 +64,30 @@ def read_slice(
     """A Slice, or one `part` of a Split."""
     if (sizes := read_sizes(node.inputs[1:], graph, producers)) is None:
         return None
-    if 0 in (graph.type_of(node.outputs[part]).shape or ()):
-        return None
 
     def rule(shapes: Sequence[Shape]) -> list[slice]:
         x, given = shapes[0], sizes(shapes[1:])
-        cuts = _split(node, x, part, *given) if node.kind == "Split" else _cuts(node, *given)
-        by_axis = {normalize_axis(axis, x): cut for axis, cut in cuts.items()}
-        return [_clamped(by_axis.get(axis, slice(None)), size) for axis, size in enumerate(x)]
+        return _split(node, x, part, *given) if node.kind == "Split" else slices(node, x, given)
 
-    return Movement(ops.Slice(element=element, rule=rule), sizes)
+    op = ops.Slice(element=element, rule=rule)
+    shapes = [graph.type_of(name).shape for name in (node.inputs[0], *sizes.sources)]
+    return None if _always_empty(op, shapes) else Movement(op, sizes)
+
+
+def _always_empty(op: ops.Slice, shapes: Sequence[tuple[Dim, ...] | None]) -> bool:
+    """Whether nothing is kept of a fixed axis, whatever the free sizes are. Two trials show that."""
+    known = [shape for shape in shapes if shape is not None]
+    if len(known) < len(shapes):
+        return False
+    try:
+        first, second = (
+            op.rule([tuple(size if isinstance(size, int) else free for size in shape) for shape in known])
+            for free in (2, 4)
+        )
+    except DataError:
+        return False
+    cuts = zip(known[0], first, second, strict=True)
+    return any(isinstance(size, int) and cut == again and not range(size)[cut] for size, cut, again in cuts)
 
 
 def read_pad(node: Node, graph: Graph, x: Encoding) -> Movement | None:
@@ -128,7 +136,7 @@ def read_resize(
     special = node.get("antialias") or node.get("keep_aspect_ratio_policy", "stretch") != "stretch"
     if rank < 3 or graph.opset < 11 or special or not known:
         return None
-    if not node.input(3):
+    if integers(node, graph, "sizes", 3) == ():
         given = graph.constants.get(node.input(2))
         if given is None or given.shape != (len(axes),) or not (np.isfinite(given) & (given > 0)).all():
             return None
@@ -155,28 +163,14 @@ def read_resize(
     return Movement(replace(op, sizes=rule), sizes)
 
 
-def _cuts(node: Node, *given: list[int]) -> dict[int, slice]:
-    starts, ends, axes, steps = (
-        (*given, [], [])[:4] if given else (*map(node.get, ("starts", "ends", "axes")), [])
-    )
-    if 0 in steps:
-        raise DataError("its step is 0")
-    cuts = map(slice, starts, ends, steps or [1] * len(starts))
-    return dict(zip(axes or range(len(starts)), cuts, strict=False))
-
-
-def _clamped(cut: slice, size: int) -> slice:
-    """Going backwards from before the first value, ONNX takes that value and Python takes none."""
-    return cut if cut.start is None else slice(max(cut.start, -size), cut.stop, cut.step)
-
-
-def _split(node: Node, x: Shape, part: int, given: Sequence[int] = ()) -> dict[int, slice]:
+def _split(node: Node, x: Shape, part: int, given: Sequence[int] = ()) -> list[slice]:
     axis, count = normalize_axis(node.get("axis", 0), x), len(node.outputs)
     even = -(-x[axis] // count)
     lengths = given or node.get("split") or [*[even] * (count - 1), x[axis] - even * (count - 1)]
     if len(lengths) != count or sum(lengths) != x[axis] or min(lengths) < 0:
         raise DataError(f"axis {axis} of shape {x} cannot be split into {list(lengths)}")
-    return {axis: slice(sum(lengths[:part]), sum(lengths[: part + 1]))}
+    cut = slice(sum(lengths[:part]), sum(lengths[: part + 1]))
+    return [cut if at == axis else slice(None) for at in range(len(x))]
 
 
 def squeezed(shape: Shape, axes: Sequence[int]) -> Shape:

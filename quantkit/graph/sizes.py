@@ -5,29 +5,45 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from itertools import count, islice
+from itertools import count, islice, repeat
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.backends.operators import Shape
+from quantkit.backends.operators import Shape, normalize_axis
 from quantkit.errors import DataError
 from quantkit.graph.model import Graph, Node
 from quantkit.graph.tensors import numpy_dtype
 
 _MAX_ARITHMETIC_NODES = 256
+_BOUNDS = ("starts", "ends", "axes")
 
 Values = NDArray[Any]
 
 
+def slices(node: Node, shape: Shape, given: Sequence[Sequence[int]]) -> list[slice]:
+    """What a Slice node keeps of each axis. `given` is its inputs after the first, empty where omitted."""
+    starts, ends, axes, steps = (*given, (), ())[:4] if given else (*map(node.get, _BOUNDS), ())
+    if 0 in steps:
+        raise DataError("its step is 0")
+    kept = [slice(None)] * len(shape)
+    for axis, start, end, step in zip(axes or count(), starts, ends, steps or repeat(1), strict=False):
+        # Going backwards from before the first value, ONNX takes that value and Python takes none.
+        kept[axis] = slice(max(start, -shape[normalize_axis(axis, shape)]), end, step)
+    return kept
+
+
+def reshaped(node: Node, shape: Shape, given: Sequence[int]) -> Shape:
+    """The shape that a Reshape node asks for, in which one size may still be -1."""
+    if 0 not in given or node.get("allowzero"):
+        return tuple(given)
+    return tuple(size or shape[normalize_axis(axis, shape)] for axis, size in enumerate(given))
+
+
 def _slice(node: Node, x: Values, *bounds: Values | None) -> Values:
-    # Sizes form a vector, so there is one axis to slice.
-    starts, ends, _, steps = (
-        (*bounds, None, None)[:4] if bounds else (node.get("starts"), node.get("ends"), 0, None)
-    )
-    assert starts is not None and ends is not None
-    return x[int(starts[0]) : int(ends[0]) : 1 if steps is None else int(steps[0])]
+    given = [[] if bound is None else bound.reshape(-1).tolist() for bound in bounds]
+    return x[*slices(node, x.shape, given)]
 
 
 def _axes(node: Node, axes: Values | None) -> tuple[int, ...]:
@@ -49,7 +65,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Identity": lambda node, x: x,
     "Mod": lambda node, a, b: np.fmod(a, b) if node.get("fmod") else a % b,
     "Mul": lambda node, a, b: a * b,
-    "Reshape": lambda node, x, shape: x.reshape(shape),
+    "Reshape": lambda node, x, shape: x.reshape(reshaped(node, x.shape, shape.tolist())),
     "Slice": _slice,
     "Squeeze": lambda node, x, axes=None: np.squeeze(x, _axes(node, axes) or None),
     "Sub": lambda node, a, b: a - b,

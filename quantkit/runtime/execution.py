@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,12 @@ from quantkit.runtime.steps import Step
 
 Timing = tuple[Step, float, int]
 """A step, its seconds, and its multiplications and additions."""
+
+
+class Misfit(DataError):
+    """The shapes that reach `call` do not suit it, though they may be valid in ONNX."""
+
+    call: Call
 
 
 @dataclass(frozen=True)
@@ -69,10 +76,8 @@ class Executable:
             arrays = [values[name] for name in stage.inputs]
             if self.gpu is not None:
                 arrays = [self._placed(*pair, stage) for pair in zip(stage.inputs, arrays, strict=True)]
-            if stage.segment is not None and not all(array.size for array in arrays):
-                results = _nothing(stage.segment, arrays)
-            else:
-                results = stage.program(arrays) if timings is None else _timed(stage, arrays, timings)
+            program = stage.program if timings is None else partial(_timed, stage, timings)
+            results = program(arrays) if stage.segment is None else _guarded(program, stage.segment, arrays)
             values.update(zip(stage.outputs, results, strict=True))
             for name in finished:
                 del values[name]
@@ -93,7 +98,7 @@ class Executable:
         program, segment, (name,) = stage.program, stage.segment, self._outputs
 
         def run(x: Array) -> dict[str, Array]:
-            (result,) = program([x]) if x.size else _nothing(segment, [x])
+            (result,) = _guarded(program, segment, [x])
             return {name: result if result.flags.c_contiguous else result.copy()}
 
         return run
@@ -147,14 +152,45 @@ def _float_stage(stretch: Stretch, graph: Graph, threads: int) -> _Stage:
     return _Stage(program, engine.inputs, engine.outputs, False, stretch.measured, stretch.steps)
 
 
+def _guarded(
+    program: Callable[[list[Array]], list[Array]], segment: Segment, arrays: list[Array]
+) -> list[Array]:
+    """Runs a segment, and tells a failure that is due to shapes from one that is due to values."""
+    for array in arrays:
+        if not array.size:
+            return _nothing(segment, arrays)
+    try:
+        return program(arrays)
+    except DataError:
+        _shapes(segment, arrays)
+        raise
+
+
 def _nothing(segment: Segment, arrays: list[Array]) -> list[Array]:
     """Kernels take no empty tensor, but a model may make one, as a detector does that finds nothing."""
-    shapes = segment.shapes([array.shape for array in arrays])
+    shapes = _shapes(segment, arrays)
     if any(math.prod(shapes[name]) for name in segment.outputs):
         name = next(name for name in segment.inputs if not math.prod(shapes[name]))
-        raise DataError(f"Tensor {name!r} is empty (shape {shapes[name]}); kernels need at least one value.")
+        reader = next(call for call in segment.calls if name in call.inputs)
+        problem = f"Tensor {name!r} is empty (shape {shapes[name]}); kernels need at least one value."
+        raise _misfit(problem, reader)
     dtypes = {call.output: call.op.out_dtype for call in segment.calls}
     return [np.empty(shapes[name], dtypes[name]) for name in segment.outputs]
+
+
+def _shapes(segment: Segment, arrays: list[Array]) -> dict[str, Shape]:
+    try:
+        return segment.shapes([array.shape for array in arrays])
+    except DataError as error:
+        raise _misfit(
+            error.message, next(call for call in segment.calls if call.node == error.node)
+        ) from None
+
+
+def _misfit(message: str, call: Call) -> Misfit:
+    misfit = Misfit(message, node=call.node)
+    misfit.call = call
+    return misfit
 
 
 def _operations(call: Call, shapes: Mapping[str, Shape]) -> int:
@@ -168,7 +204,7 @@ def _operations(call: Call, shapes: Mapping[str, Shape]) -> int:
     return 0
 
 
-def _timed(stage: _Stage, arrays: list[Array], timings: list[Timing]) -> list[Array]:
+def _timed(stage: _Stage, timings: list[Timing], arrays: list[Array]) -> list[Array]:
     start = time.perf_counter()
     results = stage.program(arrays)
     seconds = time.perf_counter() - start

@@ -33,13 +33,8 @@ class Feeder:
     def __init__(
         self, graph: Graph, dispatcher: Dispatcher, policy: FallbackPolicy, finite: Collection[str]
     ) -> None:
-        self._signature, self._dispatcher, self._policy, self._finite = (
-            graph.signature,
-            dispatcher,
-            policy,
-            finite,
-        )
-        self._rounded = rounded_inputs(graph)
+        self._signature, self._dispatcher, self._policy = graph.signature, dispatcher, policy
+        self._rounded, self._finite = rounded_inputs(graph), finite
         self._keeps_device_arrays = dispatcher.device_of(dispatcher.home) != "cpu"
 
     def __call__(self, inputs: Any) -> Tensors:
@@ -55,6 +50,16 @@ class Feeder:
                 )
         return {name: self._feed(name, inputs[name]) for name in wanted}
 
+    def on_host(self, feeds: Tensors) -> Tensors:
+        """Feeds for the float engine, which does not check them as a kernel would."""
+        on_host = {
+            name: x if device_of(x) == "cpu" else self._dispatcher.matrix.backend("cuda").to_host(x)
+            for name, x in feeds.items()
+        }
+        for name in self._rounded:
+            _require_finite(name, on_host[name])
+        return on_host
+
     def _feed(self, name: str, value: Any) -> Array:
         if self._signature.inputs[name].container is not None:
             return value
@@ -68,10 +73,11 @@ class Feeder:
         self._signature.check(name, array)
         if name in self._rounded and array.shape[:1] == (0,):
             raise DataError(f"Input {name!r} is empty (shape {array.shape}); pass at least one sample.")
-        # Looking at a device array would stall it.
-        on_host = name in self._finite and array.dtype.kind == "f" and device_of(array) == "cpu"
-        if on_host and not np.isfinite(array).all():
-            raise DataError(
-                f"Input {name!r} holds NaN or infinity, which int8 cannot; check the preprocessing."
-            )
+        if name in self._finite and device_of(array) == "cpu":  # Looking at a device array would stall it.
+            _require_finite(name, array)
         return array
+
+
+def _require_finite(name: str, value: Any) -> None:
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and not np.isfinite(value).all():
+        raise DataError(f"Input {name!r} holds NaN or infinity, which int8 cannot; check the preprocessing.")

@@ -18,11 +18,12 @@ from quantkit.graph.loading import ModelSource
 from quantkit.runtime.arrays import device_of
 from quantkit.runtime.background import Worker
 from quantkit.runtime.dispatch import AUTO, Dispatcher
-from quantkit.runtime.execution import Executable, Timing
+from quantkit.runtime.execution import Executable, Misfit, Timing
 from quantkit.runtime.fallback import FallbackPolicy
 from quantkit.runtime.feeding import Feeder, Tensors, rounded_inputs
 from quantkit.runtime.lowering import FloatTask
 from quantkit.runtime.planning import make_plan
+from quantkit.runtime.rescue import Rescue
 from quantkit.runtime.steps import Explanation
 
 MAX_THREADS = 1024
@@ -58,6 +59,7 @@ class Session:
         rounded = rounded_inputs(plan.graph)
         unchecked = rounded - self._executable.refuse_non_finite(rounded)
         self._feeds = Feeder(plan.graph, self._dispatcher, self._policy, finite=unchecked)
+        self._rescue = Rescue(model, plan.graph, backend, self._policy, threads)
         self._worker = Worker()
         self._sole_program = (
             None if unchecked or not all(self._is_fresh.values()) else self._executable.sole_program()
@@ -74,7 +76,10 @@ class Session:
         if type(x) is not np.ndarray or (x.shape, x.dtype) != self._last_checked:
             (x,) = self._feeds(inputs).values()
             self._last_checked = x.shape, x.dtype
-        return self._sole_program(x)
+        try:
+            return self._sole_program(x)
+        except Misfit:
+            return self._run(self._feeds(inputs))
 
     def submit(
         self, inputs: Any, on_complete: Callable[[Tensors | None, QuantkitError | None], object] | None = None
@@ -99,7 +104,10 @@ class Session:
 
     def _run(self, feeds: Tensors) -> Tensors:
         gpu = self._executable.gpu
-        values = self._executable.run(feeds)
+        try:
+            values = self._executable.run(feeds)
+        except Misfit as misfit:
+            values = self._rescue(self._feeds.on_host(feeds), misfit)
         if gpu is not None:
             on_device = any(device_of(value) != "cpu" for value in feeds.values())
             for name in self._is_fresh:

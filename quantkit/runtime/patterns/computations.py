@@ -21,6 +21,7 @@ from quantkit.runtime.patterns.weighted import find_layer, lower_layer, multipli
 from quantkit.runtime.qdq import QUANTIZE, Refusal, Unlowerable, read_encoding
 from quantkit.runtime.tracing import Fused, Trace
 
+_MAX_CLIPS = 8
 _AVERAGES = {"AveragePool", "GlobalAveragePool", "ReduceMean"}
 
 
@@ -63,6 +64,8 @@ def _clipped(last: Node, trace: Trace, out: Encoding) -> list[Fused] | None:
     node, clip, output = last, NO_CLIP, last.outputs[0]
     clips: list[Node] = []
     while node.kind == QUANTIZE or clip_of(node, trace.graph):
+        if len(clips) == _MAX_CLIPS:
+            return None
         if limits := clip_of(node, trace.graph):
             clips.insert(0, node)
             clip = _then(limits, clip)
@@ -131,6 +134,8 @@ def _layer(last: Node, trace: Trace, ending: _Ending) -> list[Fused] | None:
     if gated:
         assert isinstance(fused.op, ops.Weighted) and isinstance(gated.op, ops.Gated)
         op, gate = fused.op, gated.op.gate
+        if op.residual:
+            return None
         if gate.gain.size > 1 and (gated.op.axis, gate.gain.size) != (1 - op.weights.ndim, op.out_channels):
             return None
         fused = replace(fused, op=replace(op, gate=gate), nodes=(*fused.nodes, *gated.nodes))

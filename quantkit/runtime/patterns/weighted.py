@@ -79,11 +79,30 @@ def lower_layer(layer: Layer, trace: Trace, out: Encoding, clip: Clip, output: s
         if node.kind != "Gemm" and values.shape != (len(weights),):
             raise invalid(node, f"has {values.size} biases for {len(weights)} channels")
         bias = bias + _in_steps(own_bias, step, trace) * node.get("beta", 1.0)
-    inputs, residual = (
-        ((x.name, layer.residual[0]), layer.residual[1]) if layer.residual else ((x.name,), None)
-    )
+    addend = layer.residual
+    if not _fits_accumulator(bias, weights, w):
+        if addend:
+            raise Unlowerable("its bias must be added in float, and so can no residual")
+        real = (bias * step).astype(np.float32).reshape(-1, *(1,) * (weights.ndim - 2))
+        addend, bias = (trace.graph.add_constant(f"{node.name}_bias", real), FLOAT), np.zeros_like(bias)
+    inputs, residual = ((x.name, addend[0]), addend[1]) if addend else ((x.name,), None)
     op = weighted_op(node, x.encoding, weights, w, bias, out, clip, residual)
     return Fused(op, inputs, output, (node, *layer.adds))
+
+
+def _fits_accumulator(bias: NDArray[np.float64], weights: NDArray[Any], w: Encoding) -> bool:
+    """Whether rounding a bias to whole steps matters far less than one step of the input does.
+
+    It matters with weights of a few bits, and in a channel of zeros that was given the scale 1.
+    """
+    rounded = np.rint(bias)
+    if not np.abs(rounded).max() < 1 << 31:
+        return False
+    if not (error := (np.abs(bias - rounded) * w.scale).max()):
+        return True
+    rows = weights.reshape(len(weights), -1)
+    peaks = np.maximum(rows.max(axis=1) - w.zero_point, w.zero_point - rows.min(axis=1))
+    return bool(error < _SLIVER * (peaks * w.scale).max())
 
 
 def weighted_op(
@@ -97,8 +116,6 @@ def weighted_op(
     residual: Encoding | None = None,
 ) -> Weighted:
     """A conv or fc, from weights whose first axis is the output channels and a bias in accumulator steps."""
-    if not np.abs(np.rint(bias)).max() < 1 << 31:
-        raise Unlowerable("its bias does not fit the int32 accumulator")
     fields: dict[str, Any] = {
         "x": x,
         "weights": weights,
