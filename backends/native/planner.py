@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
@@ -17,17 +17,12 @@ from quantkit.backends.interface import Call, Segment, blame, describe
 from quantkit.backends.native import _core
 from quantkit.backends.native.batching import slice_size
 from quantkit.backends.native.builder import Builder
+from quantkit.backends.native.layouts import feeding_windows, output_order
 from quantkit.backends.native.lowering import FAMILIES, attention
 from quantkit.backends.native.lowering.site import Lowered, Site
 from quantkit.backends.native.tensor import Order, Storage, Tensor, channels_last
 from quantkit.backends.views import Reshape, Transpose
 from quantkit.errors import DataError
-
-_WINDOWED = (ops.Conv, ops.ConvTranspose, ops.MaxPool, ops.AvgPool, ops.Resize)
-_ANY_LAYOUT = (
-    ops.Add, ops.Mul, ops.Lookup, ops.Requantize, ops.Converting, ops.Gated, ops.Arithmetic,
-    ops.Concat, ops.Pad, ops.Slice,
-)  # fmt: skip
 
 _BYTES_PER_STEP = 1500
 _BYTES_PER_PIXEL = 12
@@ -75,16 +70,10 @@ class Planner:
         self.finite: set[str] = set()
         """The inputs that `quantize` checks for NaN and infinity."""
         self._threads = threads
-        self._feeds_window = _feeds_window(segment)
+        self._feeds_window = feeding_windows(segment)
         self._dtypes = lru_cache(1)(partial(_dtypes, self.segment))
         self._item_sizes = {call.output: np.dtype(call.op.out_dtype).itemsize for call in segment.calls}
-        self._tiled = [
-            call.output
-            for call in segment.calls
-            if isinstance(call.op, ops.Windowed)
-            and call.op.grouping != "depthwise"
-            and max(*call.op.window.kernel, *call.op.window.strides) > 1
-        ]
+        self._tiled = [call.output for call in segment.calls if _lists_tiles(call.op)]
         self._copier = cache(
             lambda size, flip: _core.prepare(
                 "copy", copy_isa, {"words": size == 4, "flip": 0x80 * flip}, _core.WeightStore(0)
@@ -99,25 +88,13 @@ class Planner:
         shapes = {name: (size, *shape[1:]) if size else shape for name, shape in whole_shapes.items()}
 
         builder = Builder(self._copier, first_free_slot=len(inputs) + len(segment.outputs))
-        tensors = {}
-        for slot, (name, x) in enumerate(zip(segment.inputs, inputs, strict=True)):
-            tensor = Tensor(Storage(0, slot), x.dtype.itemsize, shapes[name], x.strides)
-            if dtypes[name] == "int8":
-                order = self._layout(name, tensor.shape) or tensor.order
-                tensor = builder.copy(tensor, Tensor.dense(tensor.shape, 1, order), flip=True)
-            tensors[name] = tensor
         with self._blaming(builder):
-            for builder.call, (call, lowered) in enumerate(zip(segment.calls, self._lowered, strict=True)):
-                name, operands = call.output, [tensors[name] for name in call.inputs]
-                shape = shapes[name]
-                tensors[name] = lowered(
-                    Site(builder, operands, shape, self._item_sizes[name], self._layout(name, shape))
-                )
+            tensors = self._emit(builder, inputs, shapes)
 
         outputs, sample_strides = [], [x.strides[0] if size else 0 for x in inputs]
         for slot, name in enumerate(segment.outputs, len(inputs)):
             tensor = tensors[name]
-            order = _output_order(tensor, batch_first=size is not None)
+            order = output_order(tensor, batch_first=size is not None)
             _deliver(builder, tensor, order, slot, flip=dtypes[name] == "int8")
             axes = None if order == tuple(sorted(order)) else tuple(map(order.index, sorted(order)))
             outputs.append(Output(tuple(whole_shapes[name][axis] for axis in order), dtypes[name], axes))
@@ -137,6 +114,22 @@ class Planner:
         footprint = _BYTES_PER_STEP * (1 + len(steps)) + _BYTES_PER_PIXEL * pixels
         calls = [step.call for step in steps]
         return Plan(compiled, compiled.arena_size, outputs, builder.constants, calls, largest, footprint)
+
+    def _emit(
+        self, builder: Builder, inputs: Sequence[Input], shapes: Mapping[str, ops.Shape]
+    ) -> dict[str, Tensor]:
+        tensors = {}
+        for slot, (name, x) in enumerate(zip(self.segment.inputs, inputs, strict=True)):
+            tensor = Tensor(Storage(0, slot), x.dtype.itemsize, shapes[name], x.strides)
+            if x.dtype == np.int8:
+                order = self._layout(name, tensor.shape) or tensor.order
+                tensor = builder.copy(tensor, Tensor.dense(tensor.shape, 1, order), flip=True)
+            tensors[name] = tensor
+        for builder.call, (call, lowered) in enumerate(zip(self.segment.calls, self._lowered, strict=True)):
+            name, shape, operands = call.output, shapes[call.output], [tensors[x] for x in call.inputs]
+            site = Site(builder, operands, shape, self._item_sizes[name], self._layout(name, shape))
+            tensors[name] = lowered(site)
+        return tensors
 
     @contextmanager
     def _blaming(self, builder: Builder) -> Iterator[None]:
@@ -189,18 +182,10 @@ def _packed_size(call: Call) -> int:
     return op.table.size if isinstance(op, ops.Gather) else 0
 
 
-def _feeds_window(segment: Segment) -> set[str]:
-    """The tensors that a window slides over, directly or through ops that keep the layout."""
-    names: set[str] = set()
-    for call in reversed(segment.calls):
-        if isinstance(call.op, _WINDOWED) or (call.output in names and isinstance(call.op, _ANY_LAYOUT)):
-            names.update(_read_by(call))
-    return names
-
-
-def _read_by(call: Call) -> tuple[str, ...]:
-    """Further inputs lend only their shapes."""
-    return call.inputs[: len(call.op.in_dtypes)]
+def _lists_tiles(op: ops.Op) -> bool:
+    if not isinstance(op, ops.Windowed) or op.grouping == "depthwise":
+        return False
+    return max(*op.window.kernel, *op.window.strides) > 1
 
 
 def _dtypes(segment: Segment, *inputs: np.dtype[Any]) -> dict[str, str]:
@@ -213,13 +198,6 @@ def _dtypes(segment: Segment, *inputs: np.dtype[Any]) -> dict[str, str]:
                 raise DataError(message, node=call.node or None, backend="native")
         dtypes[call.output] = call.op.out_dtype
     return dtypes
-
-
-def _output_order(tensor: Tensor, *, batch_first: bool) -> Order:
-    order = tuple(range(len(tensor.shape)))
-    if not tensor.is_dense(order):
-        order = tensor.order
-    return (0, *(axis for axis in order if axis != 0)) if batch_first else order
 
 
 def _deliver(builder: Builder, tensor: Tensor, order: Order, slot: int, *, flip: bool) -> None:

@@ -41,8 +41,9 @@ class Conv final : public Kernel {
     team.for_each(std::ssize(panels), [&](Index index, int) {
       const Range channels = panels[index].channels;
       std::vector<std::int16_t> rows(channels.size() * depth);
-      for (Index lane = 0; lane < channels.size(); ++lane)
+      for (Index lane = 0; lane < channels.size(); ++lane) {
         weights.centered(channels.begin + lane, &rows[lane * depth]);
+      }
       panels[index].pack(layer, weights, rows, taps, dot);
     });
   }
@@ -142,8 +143,7 @@ class ConvStep final : public Step {
             chunk + pixels.size() * packed.channels.end * size};
   }
 
-  // Threads split the pixels wherever they can. Each then finds its input in its own cache, layer after
-  // layer.
+  // Threads split the pixels wherever they can, so that each finds its input in its own cache.
   void divide_work(const Window& window, Index threads) {
     const Layer& layer = conv_.layer;
     const Index panels = std::ssize(conv_.panels), rows = conv_.dot.rows;

@@ -1,8 +1,7 @@
 // A tile of accumulators that lives in registers, from the bias to the stored values.
 #pragma once
 
-#include "isa/partial.h"
-#include "micro/dot_kernels.h"
+#include "micro/epilogue.h"
 
 namespace quantkit {
 
@@ -15,23 +14,15 @@ QK_INLINE T opaque(T number) {
 }
 
 template <class Isa, int Rows, int Vectors>
-struct Accumulators {
+struct Accumulators : TileShape<Isa, Rows, Vectors> {
   using Ints = typename Isa::Ints;
-  using Floats = typename Isa::Floats;
-  static constexpr int kLanes = Isa::kLanes;
+  using TileShape<Isa, Rows, Vectors>::each;
   static constexpr Index kQuadBytes = Vectors * sizeof(Ints);  // One quad for each channel of the panel.
 
   Ints sums[Rows][Vectors];
 
   QK_INLINE explicit Accumulators(const Panel& panel) {
-    each([&](int row, int v) QK_INLINED { sums[row][v] = load<Isa>(panel.bias + v * kLanes); });
-  }
-
-  template <class Body>
-  QK_INLINE static void each(const Body& body) {
-    QK_UNROLL for (int v = 0; v < Vectors; ++v) {
-      QK_UNROLL for (int row = 0; row < Rows; ++row) body(row, v);
-    }
+    each([&](int row, int v) QK_INLINED { sums[row][v] = load<Isa>(panel.bias + v * Isa::kLanes); });
   }
 
   // For rows that belong to neighbouring pixels.
@@ -45,7 +36,7 @@ struct Accumulators {
   // `offsets` say where each row belongs, in elements.
   QK_INLINE void store(const PanelTask& task, const Index (&offsets)[Rows]) const {
     if (task.epilogue.in_registers) [[likely]] {
-      store_bytes(task, offsets);
+      store_in_registers<Isa, Rows, Vectors>(sums, task, offsets);
       return;
     }
     // An odd last row is its own partner.
@@ -57,117 +48,8 @@ struct Accumulators {
       places[row] = offsets[source];
       QK_UNROLL for (int v = 0; v < Vectors; ++v) spilled[row][v] = sums[source][v];
     }
-    for (int row = 0; row < kEven; row += 2) {
-      Accumulators<Isa, 2, Vectors>::store_any(task, spilled + row, places + row);
-    }
+    for (int row = 0; row < kEven; row += 2) store_two_rows<Isa, Vectors>(spilled + row, task, places + row);
   }
-
-  // Every epilogue. Tiles of all heights share that of two rows, which keeps the code small and the units busy.
-  [[gnu::noinline]] static void store_any(const PanelTask& task, const Ints (*sums)[Vectors], const Index* offsets) {
-    const Epilogue& epilogue = task.epilogue;
-    if (epilogue.output == Stored::kSums) return store_words(sums, task, offsets);
-    Values values(sums, task.panel);
-    if (epilogue.residual == Stored::kBytes) values.add_bytes(task, offsets);
-    if (epilogue.residual == Stored::kFloats) values.add_floats(task, offsets);
-    if (epilogue.curve.terms > 0) values.gate(task.panel, epilogue.curve);
-    if (epilogue.clips) values.clip(epilogue);
-    if (epilogue.output == Stored::kFloats) return store_words(values.at, task, offsets);
-    values.round(task, offsets);
-  }
-
- private:
-  // The tile between the accumulator and the rounding. Each method is one line of docs/numerics.md.
-  struct Values {
-    Floats at[Rows][Vectors];
-
-    QK_INLINE Values(const Ints (*sums)[Vectors], const Panel& panel) {
-      each([&](int row, int v)
-               QK_INLINED { at[row][v] = to_floats(sums[row][v]) * of_channels(panel.multipliers, v); });
-    }
-
-    QK_INLINE void add_bytes(const PanelTask& task, const Index* offsets) {
-      const Floats multiplier = splat(task.epilogue.residual_multiplier);
-      each([&](int row, int v) QK_INLINED {
-        const Ints stored = Isa::widen(task.destination.residual + offsets[row] + v * kLanes,
-                                       lanes_in(v, task.panel.channels));
-        at[row][v] = Isa::fma(to_floats(stored - task.epilogue.residual_zero_point), multiplier, at[row][v]);
-      });
-    }
-
-    QK_INLINE void add_floats(const PanelTask& task, const Index* offsets) {
-      const Floats multiplier = splat(task.epilogue.residual_multiplier);
-      each([&](int row, int v) QK_INLINED {
-        const Floats stored = load_first<Isa, Floats, sizeof(Floats)>(
-            task.destination.residual + (offsets[row] + v * kLanes) * sizeof(float),
-            lanes_in(v, task.panel.channels) * sizeof(float));
-        at[row][v] = Isa::fma(stored, multiplier, at[row][v]);
-      });
-    }
-
-    QK_INLINE void gate(const Panel& panel, const Curve& curve) {
-      const auto limited = [&](Floats x) QK_INLINED { return Isa::clamp(x, splat(-curve.limit), splat(curve.limit)); };
-      Floats squares[Rows][Vectors], slopes[Rows][Vectors];
-      each([&](int row, int v) QK_INLINED {
-        squares[row][v] = limited(at[row][v]) * limited(at[row][v]);
-        slopes[row][v] = splat(curve.coefficients[0]);
-      });
-      for (int term = 1; term < curve.terms; ++term) {
-        each([&](int row, int v) QK_INLINED {
-          slopes[row][v] = Isa::fma(slopes[row][v], squares[row][v], splat(curve.coefficients[term]));
-        });
-      }
-      each([&](int row, int v) QK_INLINED { open(at[row][v], limited(at[row][v]), slopes[row][v], panel, v); });
-    }
-
-    // A straight line leaves 0..1 at the curve's limit, so there is no need to stop it there.
-    QK_INLINE void gate_linearly(const Panel& panel, const Curve& curve) {
-      const Floats slope = splat(curve.coefficients[0]);
-      each([&](int row, int v) QK_INLINED { open(at[row][v], at[row][v], slope, panel, v); });
-    }
-
-    QK_INLINE void clip(const Epilogue& epilogue) {
-      const Floats low = splat(epilogue.low), high = splat(epilogue.high);
-      each([&](int row, int v) QK_INLINED { at[row][v] = Isa::clamp(at[row][v], low, high); });
-    }
-
-    QK_INLINE void round(const PanelTask& task, const Index* offsets) const {
-      std::uint8_t* const output = task.destination.output;
-      const int zero_point = task.epilogue.zero_point, channels = task.panel.channels;
-      QK_UNROLL for (int row = 0; row < Rows; ++row) Isa::narrow(at[row], zero_point, output + offsets[row], channels);
-    }
-
-    QK_INLINE static void open(Floats& x, Floats t, Floats slope, const Panel& panel, int v) {
-      const Floats opening = Isa::clamp(Isa::fma(t, slope, splat(0.5f)), splat(0), splat(1));
-      x = Isa::fma(x * opening, of_channels(panel.gains, v), of_channels(panel.shifts, v));
-    }
-  };
-
-  QK_INLINE void store_bytes(const PanelTask& task, const Index (&offsets)[Rows]) const {
-    const Epilogue& epilogue = task.epilogue;
-    Values values(sums, task.panel);
-    if (task.destination.residual) values.add_bytes(task, offsets);
-    if (epilogue.curve.terms > 0) values.gate_linearly(task.panel, epilogue.curve);
-    if (epilogue.clips) values.clip(epilogue);
-    values.round(task, offsets);
-  }
-
-  template <class Vector>
-  QK_INLINE static void store_words(const Vector (*words)[Vectors], const PanelTask& task, const Index* offsets) {
-    std::uint8_t* const output = task.destination.output;
-    const int channels = task.panel.channels;
-    each([&](int row, int v) QK_INLINED {
-      store_first<Isa, sizeof(Vector)>(words[row][v], output + (offsets[row] + v * kLanes) * sizeof(float), lanes_in(v, channels) * sizeof(float));
-    });
-  }
-
-  QK_INLINE static int lanes_in(int v, int channels) {
-    return v + 1 < Vectors ? kLanes : channels - v * kLanes;
-  }
-  QK_INLINE static Floats of_channels(const float* values, int v) {
-    return load<Isa, Floats>(values + v * kLanes);
-  }
-  QK_INLINE static Floats to_floats(Ints ints) { return __builtin_convertvector(ints, Floats); }
-  QK_INLINE static Floats splat(float value) { return value - Floats{}; }
 };
 
 }  // namespace quantkit

@@ -99,8 +99,9 @@ void conv_tile(ConvTask& task, const Tile& tile) {
     sums.multiply_taps(task, span->first_tap, span->end_tap);
   }
   Index offsets[Rows];
-  QK_UNROLL for (int row = 0; row < Rows; ++row) offsets[row] =
-      tile.pixels[row] * task.destination.channels_per_pixel;
+  QK_UNROLL for (int row = 0; row < Rows; ++row) {
+    offsets[row] = tile.pixels[row] * task.destination.channels_per_pixel;
+  }
   sums.store(task, offsets);
 }
 
@@ -109,8 +110,9 @@ void pointwise_tiles(ConvTask& task, Index first_pixel, Index tiles) {
   for (Index pixel = first_pixel; pixel < first_pixel + tiles * Rows; pixel += Rows) {
     ConvTile<Isa, Rows, Vectors> sums(task.panel);
     sums.inputs[0] = task.input + pixel * task.bytes_per_pixel;
-    QK_UNROLL for (int row = 1; row < Rows; ++row) sums.inputs[row] =
-        opaque<Isa>(sums.inputs[row - 1] + task.bytes_per_pixel);
+    QK_UNROLL for (int row = 1; row < Rows; ++row) {
+      sums.inputs[row] = opaque<Isa>(sums.inputs[row - 1] + task.bytes_per_pixel);
+    }
     if (task.epilogue.residual == Stored::kFloats) sums.prefetch_floats(task.destination, pixel);
     sums.multiply_taps(task, 0, 1);
     sums.store_run(task, pixel);
