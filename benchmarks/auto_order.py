@@ -52,9 +52,11 @@ def table(title: str, families: dict[str, list[tuple[float, float]]]) -> str:
     headings = (title, "steps", "native, ms", "oneDNN / native", "oneDNN wins", "by, ms")
     rows = []
     for family, steps in families.items():
+        if not all(ours for ours, _ in steps):
+            continue  # Native ran them inside other steps, as in attention, so their times do not compare.
         native, onednn = map(sum, zip(*steps, strict=True))
         gains = [ours - theirs for ours, theirs in steps if theirs < ours]
-        ratio = f"{onednn / native:.2f}" if native else "fused"
+        ratio = f"{onednn / native:.2f}"
         rows.append(
             (
                 family,
