@@ -36,7 +36,8 @@ struct Isa {
   }
 
   QK_INLINE static Ints widen(const std::uint8_t* bytes, int count) {
-    const uint8x8_t loaded = vcreate_u8(load_first<Isa, std::uint32_t, kLanes>(bytes, count));
+    const auto word = load_first<Isa, std::uint32_t, kLanes>(bytes, count);
+    const uint8x8_t loaded = vcreate_u8(word);
     return Ints(vmovl_u16(vget_low_u16(vmovl_u8(loaded))));
   }
 
