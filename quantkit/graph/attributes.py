@@ -90,10 +90,15 @@ def pooling_window(node: Node, graph: Graph) -> Window | None:
     return Window.covering(rank - 2) if node.kind in ("GlobalAveragePool", "GlobalMaxPool") else None
 
 
+def is_last_axis(axis: int, node: Node, graph: Graph) -> bool:
+    """Whether this is known to be the last axis of the node's first input."""
+    return axis == -1 or axis + 1 == graph.type_of(node.inputs[0]).rank
+
+
 def along_last_axis(node: Node, graph: Graph) -> bool:
     """Whether a Reduce node takes the last axis alone, and keeps it."""
-    rank = graph.type_of(node.inputs[0]).rank
-    return integers(node, graph, "axes", 1) in ((-1,), (rank and rank - 1,)) and bool(node.get("keepdims", 1))
+    axes = integers(node, graph, "axes", 1) or ()
+    return len(axes) == 1 and is_last_axis(axes[0], node, graph) and bool(node.get("keepdims", 1))
 
 
 def integers(node: Node, graph: Graph, attribute: str, index: int) -> tuple[int, ...] | None:

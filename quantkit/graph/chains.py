@@ -112,7 +112,7 @@ class Chains:
         constants = [self._graph.constants[name] for name in node.reads if name in self._graph.constants]
         kinds = [self._graph.type_of(name) for name in node.reads if name not in self._graph.constants]
         # A constant with more axes than the tensor would change its shape.
-        rank = max((1 if kind.rank is None else kind.rank for kind in kinds), default=0)
+        rank = max((kind.rank or 0 for kind in kinds), default=0)
         return (
             bool(kinds)
             and self._graph.type_of(node.inputs[0]).dtype == np.float32  # A Pow may mix types.

@@ -9,14 +9,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from quantkit.backends import operators as ops
 from quantkit.backends.encoding import FLOAT, INTEGER_RANGES, Encoding
 from quantkit.backends.views import View
-from quantkit.capabilities.rows import KernelRow
 from quantkit.graph.model import Graph, Node
 from quantkit.graph.movement import VIEWS
 from quantkit.runtime.dispatch import Dispatcher
@@ -31,59 +30,11 @@ from quantkit.runtime.patterns.dynamic import (
 from quantkit.runtime.patterns.embeddings import embedding
 from quantkit.runtime.patterns.glue import glue
 from quantkit.runtime.patterns.qlinear import QLINEAR, lower_qlinear
-from quantkit.runtime.patterns.selections import operands, selection
+from quantkit.runtime.patterns.selections import operands, selection, selections
 from quantkit.runtime.qdq import DEQUANTIZE, QUANTIZE, Refusal, Unlowerable, read_encoding
 from quantkit.runtime.refusals import describe_inputs, float_fallback, is_quantized
+from quantkit.runtime.tasks import FloatTask, KernelTask, Task
 from quantkit.runtime.tracing import Fused, Stored, Trace
-
-
-@dataclass(frozen=True, eq=False)
-class KernelTask:
-    """`row` is None for a view."""
-
-    fused: Fused
-    row: KernelRow | None
-    fallback: Fallback | None = None
-
-    @property
-    def reads(self) -> tuple[str, ...]:
-        return self.fused.inputs
-
-    @property
-    def reads_values(self) -> tuple[str, ...]:
-        """Without the inputs of which only the shape matters."""
-        return self.reads[: len(self.fused.op.in_dtypes)]
-
-    @property
-    def writes(self) -> tuple[str, ...]:
-        return (self.fused.output,)
-
-
-@dataclass(frozen=True, eq=False)
-class FloatTask:
-    """`weights` are the DQ nodes of constants that the node reads, which the float engine folds."""
-
-    node: Node
-    weights: tuple[Node, ...]
-    dtype: str
-    reason: str
-    fallback: Fallback | None = None
-
-    @property
-    def reads(self) -> tuple[str, ...]:
-        folded = {weight.outputs[0] for weight in self.weights}
-        return tuple(name for name in self.node.reads if name not in folded)
-
-    @property
-    def reads_values(self) -> tuple[str, ...]:
-        return () if self.node.kind in ("Shape", "Size") else self.reads
-
-    @property
-    def writes(self) -> tuple[str, ...]:
-        return tuple(filter(None, self.node.outputs))
-
-
-Task = KernelTask | FloatTask
 
 
 def lower(graph: Graph, dispatcher: Dispatcher) -> list[Task]:
@@ -161,19 +112,16 @@ class _Lowering:
             self.aliases[output] = stored.name  # Rounding what is already rounded changes nothing.
 
     def _follow_selection(self, node: Node) -> None:
-        parts = [self.trace.stored.get(name) for name in operands(node)]
-        stored = [part for part in parts if part and part.name not in self.graph.constants]
-        if (
-            not stored
-            or len(stored) < len(parts)
-            or not all(s.encoding.same_as(stored[0].encoding) for s in stored)
-        ):
+        found = [self.trace.stored.get(name) for name in operands(node)]
+        stored = [x for x in found if x and x.name not in self.graph.constants]
+        if not stored or len(stored) < len(found):
+            return
+        encoding, sources = stored[0].encoding, tuple(x.name for x in stored)
+        if not all(x.encoding.same_as(encoding) for x in stored):
             return
         for part, output in enumerate(node.outputs):
-            sources, integers = tuple(s.name for s in stored), self.graph.fresh_name(f"{output}_stored")
-            if tasks := self._dispatch(
-                selection(node, self.trace, stored[0].encoding, sources, integers, part)
-            ):
+            integers = self.graph.fresh_name(f"{output}_stored")
+            if tasks := self._dispatch(selection(node, self.trace, encoding, sources, integers, part)):
                 self.selections[node] += tasks
                 self.trace.stored[output] = replace(stored[0], name=integers)
 
@@ -207,17 +155,18 @@ class _Lowering:
         return None if node.outputs[0] in self.trace.stored else computation(node, self.trace)
 
     def _convert(self, node: Node) -> list[Fused] | None:
-        if all(name in self.trace.stored for name in node.outputs if name in self.needed):
-            stored = {name: self.trace.stored[name] for name in node.outputs if name in self.needed}
+        """A plain Q or DQ, or the reading of integers that a selection has already made."""
+        stored, wanted = self.trace.stored, [name for name in node.outputs if name in self.needed]
+        if all(name in stored for name in wanted):
+            readings = ((name, stored[name]) for name in wanted)
             return [
                 Fused(ops.Dequantize(encoding=x.encoding), (x.name,), name, (x.reader,))
-                for name, x in stored.items()
+                for name, x in readings
             ]
         if node.kind not in (QUANTIZE, DEQUANTIZE):
             return None
-        op = (ops.Quantize if node.kind == QUANTIZE else ops.Dequantize)(
-            encoding=read_encoding(node, self.graph)
-        )
+        conversion = ops.Quantize if node.kind == QUANTIZE else ops.Dequantize
+        op = conversion(encoding=read_encoding(node, self.graph))
         return [Fused(op, (node.inputs[0],), node.outputs[0], (node,))]
 
     def _apply_to_integers(self, node: Node) -> list[Fused] | None:
@@ -225,10 +174,7 @@ class _Lowering:
         element = str(self.graph.type_of(node.input(0)).dtype)
         if element not in INTEGER_RANGES:
             return None
-        x, sources = Encoding.of(element, 1.0), tuple(operands(node))
-        wanted = [(name, part) for part, name in enumerate(node.outputs) if name in self.needed]
-        parts = [selection(node, self.trace, x, sources, *pair) for pair in wanted]
-        return [step for part in parts for step in part or ()] if all(parts) else None
+        return selections(node, self.trace, Encoding.of(element, 1.0), self.needed)
 
     def _apply_in_float(self, node: Node) -> list[Fused] | None:
         """Glue after a kernel, or a view that only kernels read."""
@@ -254,7 +200,8 @@ class _Lowering:
                     fused.op, choice, node.name, describe_inputs(node, self.trace)
                 )
             if choice.row is None:
-                self.refused |= {node: fallback} if fallback else {}
+                if fallback:
+                    self.refused[node] = fallback
                 return []
             tasks.append(KernelTask(fused, choice.row, fallback))
         return tasks
@@ -278,6 +225,5 @@ class _Lowering:
         if (reason := self.trace.kept_in_float.get(node.name)) is not None:
             return FloatTask(node, weights, dtype, reason)
         fallback = self.refused.get(node) or float_fallback(node, self.trace, self.dispatcher)
-        return FloatTask(
-            node, weights, dtype, fallback.reason if fallback else "it is float in the file", fallback
-        )
+        reason = fallback.reason if fallback else "it is float in the file"
+        return FloatTask(node, weights, dtype, reason, fallback)

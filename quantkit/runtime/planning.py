@@ -13,8 +13,9 @@ from quantkit.graph.model import Graph
 from quantkit.runtime.contrib import spell_out_contrib_ops
 from quantkit.runtime.dispatch import AUTO, FLOAT_ENGINE, Dispatcher
 from quantkit.runtime.fallback import Fallback
-from quantkit.runtime.lowering import FloatTask, KernelTask, Task, lower
+from quantkit.runtime.lowering import lower
 from quantkit.runtime.steps import Explanation, Step
+from quantkit.runtime.tasks import FloatTask, KernelTask, Task
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,10 @@ def make_plan(model: ModelSource, dispatcher: Dispatcher) -> Plan:
             node.inputs.pop()
     spell_out_contrib_ops(graph)
     fold_constants(graph)
-    tasks = lower(graph, dispatcher)
+    return Plan(graph, tuple(_stretches(lower(graph, dispatcher), graph, dispatcher)))
+
+
+def _stretches(tasks: list[Task], graph: Graph, dispatcher: Dispatcher) -> Iterator[Stretch]:
     backends = _backends(tasks, dispatcher.home)
     groups = [(backends[group[0]], group) for group in _grouped(tasks, backends)]
 
@@ -77,11 +81,9 @@ def make_plan(model: ModelSource, dispatcher: Dispatcher) -> Plan:
         name: index for index, (_, group) in enumerate(groups) for task in group for name in task.reads
     }
     last_read |= dict.fromkeys(graph.outputs, len(groups))
-    in_the_middle = _between_kernels(
-        tasks, {task for task in tasks if dispatcher.device_of(backends[task]) != "cpu"}
-    )
+    on_device = {task for task in tasks if dispatcher.device_of(backends[task]) != "cpu"}
+    in_the_middle = _between_kernels(tasks, on_device)
     devices: dict[str, set[str]] = {}
-    stretches = []
     for index, (backend, group) in enumerate(groups):
         made = [name for task in group for name in task.writes]
         readers = {name: task for task in reversed(group) for name in task.reads}
@@ -97,8 +99,7 @@ def make_plan(model: ModelSource, dispatcher: Dispatcher) -> Plan:
         for name in (*made, *crossing):
             devices.setdefault(name, set()).add(device)
         outputs = tuple(name for name in made if last_read.get(name, index) > index)
-        stretches.append(Stretch(backend, tuple(group), tuple(reversed(readers)), outputs, measured, copies))
-    return Plan(graph, tuple(stretches))
+        yield Stretch(backend, tuple(group), tuple(reversed(readers)), outputs, measured, copies)
 
 
 def _backends(tasks: list[Task], home: str) -> dict[Task, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from quantkit.graph.model import Node
 from quantkit.runtime.dispatch import Dispatcher
 from quantkit.runtime.fallback import Fallback
+from quantkit.runtime.patterns.layers import PRODUCTS
 from quantkit.runtime.qdq import DEQUANTIZE, QUANTIZE, stored_dtype
 from quantkit.runtime.tracing import Trace
 
@@ -29,7 +30,6 @@ _OP_NAMES = {
     }.items()
     for name in names.split()
 }
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def float_fallback(
@@ -78,7 +78,7 @@ def is_quantized(node: Node, trace: Trace) -> bool:
         return node.inputs[0] not in trace.graph.constants
     if any(word in node.op_type for word in ("QLinear", "QGemm", "Integer", "Quantize", "NBits")):
         return True
-    if node.kind in _PRODUCTS:
+    if node.kind in PRODUCTS:
         return all(map(trace.is_dequantized, node.inputs[:2]))
     reads = [name for name in node.reads if name not in trace.graph.constants and _is_float(name, trace)]
     readers = [reader for name in node.outputs if name for reader in trace.consumers[name]]

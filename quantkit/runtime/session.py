@@ -21,10 +21,10 @@ from quantkit.runtime.dispatch import AUTO, Dispatcher
 from quantkit.runtime.execution import Executable, Misfit, Timing
 from quantkit.runtime.fallback import FallbackPolicy
 from quantkit.runtime.feeding import Feeder, Tensors, rounded_inputs
-from quantkit.runtime.lowering import FloatTask
 from quantkit.runtime.planning import make_plan
 from quantkit.runtime.rescue import Rescue
 from quantkit.runtime.steps import Explanation
+from quantkit.runtime.tasks import FloatTask
 
 MAX_THREADS = 1024
 

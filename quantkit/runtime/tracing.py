@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantkit.backends.encoding import Encoding
+from quantkit.backends.encoding import NO_CLIP, Clip, Encoding
 from quantkit.backends.operators import Op
 from quantkit.graph.chains import Chains
 from quantkit.graph.metadata import excluded_nodes, float_reasons
 from quantkit.graph.model import Graph, Node
+from quantkit.runtime.qdq import DEQUANTIZE
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,20 @@ class Fused:
     nodes: tuple[Node, ...]
     optional: bool = False
 
+    @property
+    def operands(self) -> tuple[str, ...]:
+        """The inputs without those of which only the shape matters."""
+        return self.inputs[: len(self.op.in_dtypes)]
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What becomes of an op's real result: it is clipped, stored as `out`, and named `output`."""
+
+    output: str
+    out: Encoding
+    clip: Clip = NO_CLIP
+
 
 class Trace:
     """`runs_as_asked` tells whether the backend that was asked for takes an op."""
@@ -60,11 +76,14 @@ class Trace:
         shapes = (kind.shape or () for kind in graph.signature.inputs.values())
         self.input_dims = {dim for shape in shapes for dim in shape if isinstance(dim, str)}
 
+    def is_private(self, name: str) -> bool:
+        """Whether the tensor is read just once, so that it need never exist."""
+        return len(self.consumers[name]) == 1 and name not in self.outputs
+
     def private_producer(self, name: str) -> Node | None:
         """The node that makes a tensor which one reader alone sees, so that the two may fuse."""
         node = self.producers.get(name)
-        private = len(self.consumers[name]) == 1 and name not in self.outputs
-        return node if node and private and node.name not in self.kept_in_float else None
+        return node if node and self.is_private(name) and self.may_fuse([node]) else None
 
     def may_fuse(self, nodes: Iterable[Node]) -> bool:
         return not any(node.name in self.kept_in_float for node in nodes)
@@ -76,17 +95,27 @@ class Trace:
 
     def with_constant(self, node: Node) -> tuple[str, NDArray[np.float32]] | None:
         """The variable and the float32 constant of a node with one of each. Add and Mul may swap them."""
-        for variable, constant in (node.inputs, node.inputs[::-1])[: 2 if node.kind in ("Add", "Mul") else 1]:
+        orders = [node.inputs, node.inputs[::-1]] if node.kind in ("Add", "Mul") else [node.inputs]
+        for variable, constant in orders:
             values = self.graph.constants.get(constant)
             if values is not None and values.dtype == np.float32 and variable not in self.graph.constants:
                 return variable, values
         return None
 
+    def dequantizer(self, name: str) -> Node | None:
+        node = self.producers.get(name)
+        return node if node and node.kind == DEQUANTIZE else None
+
+    def constant_behind(self, name: str) -> NDArray[Any] | None:
+        """The values of a constant, or the integers of a dequantized one."""
+        reader = self.dequantizer(name)
+        return self.graph.constants.get(reader.inputs[0] if reader else name)
+
     def is_weight(self, node: Node) -> bool:
-        return node.kind == "DequantizeLinear" and all(name in self.graph.constants for name in node.reads)
+        return node.kind == DEQUANTIZE and all(name in self.graph.constants for name in node.reads)
 
     def is_dequantized(self, name: str) -> bool:
         node = self.producers.get(name)
         if node is not None and node.kind == "Transpose" and name not in self.stored:
             node = self.producers.get(node.inputs[0])
-        return name in self.stored or (node is not None and node.op_type == "DequantizeLinear")
+        return name in self.stored or (node is not None and node.op_type == DEQUANTIZE)

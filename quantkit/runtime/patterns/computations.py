@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,222 +10,154 @@ from quantkit.backends import operators as ops
 from quantkit.backends.encoding import FLOAT, INTEGER_RANGES, NO_CLIP, Clip, Encoding
 from quantkit.backends.gate import Gate
 from quantkit.backends.reference.kernels import evaluate
-from quantkit.backends.views import Reshape
-from quantkit.graph.attributes import clip_of, pooling_window
+from quantkit.graph.attributes import clip_of
 from quantkit.graph.chains import Chain
 from quantkit.graph.model import Node
-from quantkit.graph.movement import read_resize
-from quantkit.runtime.patterns.selections import moved
-from quantkit.runtime.patterns.weighted import find_layer, lower_layer, multiplies_activations
+from quantkit.runtime.patterns.layers import find_layer
+from quantkit.runtime.patterns.weighted import lower_layer
+from quantkit.runtime.patterns.weightless import weightless
 from quantkit.runtime.qdq import QUANTIZE, Refusal, Unlowerable, read_encoding
-from quantkit.runtime.tracing import Fused, Trace
+from quantkit.runtime.tracing import Ending, Fused, Trace
 
-_MAX_CLIPS = 8
-_AVERAGES = {"AveragePool", "GlobalAveragePool", "ReduceMean"}
-
-
-@dataclass(frozen=True)
-class _Ending:
-    """What happens to a result: it is clipped, stored as `out`, and named `output`."""
-
-    out: Encoding
-    clip: Clip
-    output: str
+_MAX_CLIPS = 8  # Without a limit, a long run of them would be walked again from each of its nodes.
+_MAX_MULTIPLIER = 2.0**100
 
 
 def computation(last: Node, trace: Trace) -> list[Fused] | None:
     """Raises `Refusal` if the nodes are quantized in a way that no op describes."""
-    out = FLOAT
-    if last.kind == QUANTIZE:
-        out = read_encoding(last, trace.graph)
-        if out.axis is not None:
-            return _scaled_by_channel(last, trace, out) if out.varies_only_in_scale_along(1) else None
-    steps = _clipped(last, trace, out)
-    if steps is None and (node := trace.private_producer(last.inputs[0]) if last.kind == QUANTIZE else last):
-        chain = stored_chain(node, trace)
-        return [_lookup(chain, trace, out, last.outputs[0])] if chain else None
-    return steps
+    if last.kind != QUANTIZE:
+        ending = Ending(last.outputs[0], FLOAT)
+        return _clipped(last, trace, ending) or _lookup(last, trace, ending)
+    ending = Ending(last.outputs[0], read_encoding(last, trace.graph))
+    if ending.out.axis is not None:
+        return _scaled_by_channel(last, trace, ending)
+    return (
+        _clipped(last, trace, ending)
+        or _rounded_glue(last.inputs[0], trace, ending)
+        or _lookup(trace.private_producer(last.inputs[0]), trace, ending)
+    )
 
 
 def starts_from_integers(node: Node, trace: Trace) -> bool:
     """Whether the node's float result is expected to come from an integer op. This packs no weights."""
-    if find_layer(node, trace, may_add_residual=False) or stored_chain(node, trace):
-        return True
-    return _weightless(node, trace, _Ending(FLOAT, NO_CLIP, node.outputs[0])) is not None
+    return bool(
+        find_layer(node, trace, may_add_residual=False)
+        or _stored_chain(node, trace)
+        or weightless(node, trace, Ending(node.outputs[0], FLOAT))
+    )
 
 
-def stored_chain(last: Node, trace: Trace) -> Chain | None:
-    chain = next((chain for chain in trace.chains.ending_at(last) if chain.source in trace.stored), None)
-    return chain if chain and trace.may_fuse(chain.nodes) else None
-
-
-def _clipped(last: Node, trace: Trace, out: Encoding) -> list[Fused] | None:
-    node, clip, output = last, NO_CLIP, last.outputs[0]
-    clips: list[Node] = []
-    while node.kind == QUANTIZE or clip_of(node, trace.graph):
-        if len(clips) == _MAX_CLIPS:
-            return None
-        if limits := clip_of(node, trace.graph):
+def _clipped(last: Node, trace: Trace, ending: Ending) -> list[Fused] | None:
+    """Walks back over the Q and the clips, to the op that can do them itself."""
+    node, clips = last, list[Node]()
+    while (limits := clip_of(node, trace.graph)) or node.kind == QUANTIZE:
+        if limits:
             clips.insert(0, node)
-            clip = _then(limits, clip)
-        if (stored := trace.stored.get(node.inputs[0])) and not out.is_float:
-            op = ops.Requantize(x=stored.encoding, out=out, clip=clip)
-            return [_checked(Fused(op, (stored.name,), output, tuple(clips) or (last,)))]
+            ending = replace(ending, clip=_then(limits, ending.clip))
+        if (stored := trace.stored.get(node.inputs[0])) and not ending.out.is_float:
+            op = ops.Requantize(x=stored.encoding, out=ending.out, clip=ending.clip)
+            return [_checked(Fused(op, (stored.name,), ending.output, tuple(clips) or (last,)))]
         before = trace.private_producer(node.inputs[0])
-        if before is None or before.kind == QUANTIZE:
-            return _rounded_glue(last, trace, out) if node is last else None
-        node = before
-    ending = _Ending(out, clip, output)
-    steps = _layer(node, trace, ending) or _weightless(node, trace, ending)
-    if steps is None:
-        return _rounded_glue(last, trace, out)
-    return [_checked(replace(steps[0], nodes=(*steps[0].nodes, *clips))), *steps[1:]]
-
-
-def _scaled_by_channel(last: Node, trace: Trace, out: Encoding) -> list[Fused] | None:
-    """A conv that stores each channel at a scale of its own, by a change to that channel's multiplier."""
-    finest = Encoding.of(out.dtype, out.scale.min(), out.zero_point[0])
-    fused = next(iter(_clipped(last, trace, finest) or ()), None)
-    if (
-        fused is None
-        or not isinstance(op := fused.op, ops.Conv)
-        or op.residual
-        or op.out_channels != out.scale.size
-    ):
-        return None
-    if Encoding.of(out.dtype, out.scale.max(), finest.zero_point).bounds(op.clip) != op.bounds:
-        return None
-    shrink = finest.scale / out.scale
-    if op.gate:
-        return [
-            replace(
-                fused,
-                op=replace(op, gate=Gate.of(op.gate.curve, op.gate.gain * shrink, op.gate.shift * shrink)),
-            )
-        ]
-    return [replace(fused, op=replace(op, w=replace(op.w, scale=op.w.scale * shrink)))]
-
-
-def _layer(last: Node, trace: Trace, ending: _Ending) -> list[Fused] | None:
-    """A float residual or a gate that the backend cannot fuse gives the same bytes in a step of its own."""
-    gated = _glue_op(last, trace, ops.Gated) if ending.clip == NO_CLIP else None
-    if gated:
-        source = gated.inputs[0]
-        private = source not in trace.outputs and set(trace.consumers[source]) <= set(gated.nodes)
-        if (
-            source not in trace.producers
-            or not private
-            or not trace.may_fuse([*gated.nodes, trace.producers[source]])
-        ):
+        if before is None or before.kind == QUANTIZE or len(clips) > _MAX_CLIPS:
             return None
-        last = trace.producers[source]
-    if (layer := find_layer(last, trace, may_add_residual=not gated)) is None:
+        node = before
+    steps = (
+        _gated_layer(node, trace, ending) or _layer(node, trace, ending) or weightless(node, trace, ending)
+    )
+    return steps and [_checked(replace(steps[0], nodes=(*steps[0].nodes, *clips))), *steps[1:]]
+
+
+def _layer(last: Node, trace: Trace, ending: Ending) -> list[Fused] | None:
+    """A float residual is fused only where a step of its own, on any backend, would give the same bytes."""
+    if (layer := find_layer(last, trace)) is None:
         return None
     adds_floats = layer.residual is not None and layer.residual[1].is_float
     if adds_floats and not ending.out.is_float:
         return None
     try:
-        fused = lower_layer(layer, trace, ending.out, ending.clip, ending.output)
+        fused = lower_layer(layer, trace, ending)
     except Unlowerable as problem:
-        if gated or adds_floats:
+        if adds_floats:
             return None
         raise Refusal(layer.product, str(problem)) from None
-    if gated:
-        assert isinstance(fused.op, ops.Weighted) and isinstance(gated.op, ops.Gated)
-        op, gate = fused.op, gated.op.gate
-        if op.residual:
-            return None
-        if gate.gain.size > 1 and (gated.op.axis, gate.gain.size) != (1 - op.weights.ndim, op.out_channels):
-            return None
-        fused = replace(fused, op=replace(op, gate=gate), nodes=(*fused.nodes, *gated.nodes))
-    return None if (gated or adds_floats) and not trace.runs_as_asked(fused.op) else [fused]
+    return None if adds_floats and not trace.runs_as_asked(fused.op) else [fused]
 
 
-def _rounded_glue(last: Node, trace: Trace, out: Encoding) -> list[Fused] | None:
-    """A Q that a softmax or a gate does itself. A gate on stored values is left to a table."""
-    source = last.input(0)
-    if last.kind != QUANTIZE or len(trace.consumers[source]) > 1 or source in trace.outputs:
+def _gated_layer(last: Node, trace: Trace, ending: Ending) -> list[Fused] | None:
+    """A gate that the backend cannot fuse gives the same bytes in a step of its own."""
+    gated = _sole_glue(last, trace)
+    if gated is None or not isinstance(gated.op, ops.Gated) or ending.clip != NO_CLIP:
         return None
-    fused = _glue_op(trace.producers.get(source), trace, ops.Softmax, ops.Gated)
-    if fused is None or (isinstance(fused.op, ops.Gated) and fused.inputs[0] in trace.stored):
+    (source,), gate = gated.inputs, gated.op.gate
+    maker = trace.producers[source]
+    shared = source in trace.outputs or any(reader not in gated.nodes for reader in trace.consumers[source])
+    if shared or not trace.may_fuse([maker, *gated.nodes]):
         return None
-    assert isinstance(fused.op, ops.Softmax | ops.Gated)
-    return [replace(fused, op=replace(fused.op, out=out), output=last.outputs[0])]
-
-
-def _glue_op(node: Node | None, trace: Trace, *kinds: type[ops.Op]) -> Fused | None:
-    steps = trace.glue.get(node, []) if node else []
-    return steps[0] if len(steps) == 1 and isinstance(steps[0].op, kinds) else None
-
-
-def _weightless(node: Node, trace: Trace, ending: _Ending) -> list[Fused] | None:
-    if product := _product(node, trace, ending):
-        return [product]
-    operands = node.inputs if node.kind in ("Add", "Concat") else node.inputs[:1]
-    if not operands or not all(name in trace.stored for name in operands):
+    if (layer := find_layer(maker, trace, may_add_residual=False)) is None:
         return None
-    encodings = [trace.stored[name].encoding for name in operands]
-    inputs = tuple(trace.stored[name].name for name in operands)
-    x, out, clip, output = encodings[0], ending.out, ending.clip, ending.output
-    op: ops.Op
-    if node.kind == "Add":
-        op = ops.Add(x=x, y=encodings[1], out=out, clip=clip)
-    elif node.kind == "Concat" and not out.is_float and out.bounds(clip) == out.bounds():
-        op = ops.Concat(parts=tuple(encodings), out=out, axis=node.get("axis"))
-    elif node.kind in _AVERAGES and (window := pooling_window(node, trace.graph)):
-        op = ops.AvgPool(
-            x=x, out=out, clip=clip, window=window, count_pads=bool(node.get("count_include_pad"))
-        )
-    elif node.kind == "Resize":
-        resized = moved(
-            node, trace, read_resize(node, trace.graph, trace.producers, x, out, clip), inputs, output
-        )
-        return [replace(resized, optional=out.is_float)] if resized else None
+    try:
+        fused = lower_layer(layer, trace, ending)
+    except Unlowerable:
+        return None
+    op = fused.op
+    assert isinstance(op, ops.Weighted)
+    channels = 1 - op.weights.ndim, op.out_channels
+    if op.residual or (gate.gain.size > 1 and (gated.op.axis, gate.gain.size) != channels):
+        return None
+    op = replace(op, gate=gate)
+    return [replace(fused, op=op, nodes=(*fused.nodes, *gated.nodes))] if trace.runs_as_asked(op) else None
+
+
+def _scaled_by_channel(last: Node, trace: Trace, ending: Ending) -> list[Fused] | None:
+    """A conv that stores each channel at a scale of its own, by a change to that channel's multiplier."""
+    out = ending.out
+    if not out.varies_only_in_scale_along(1):
+        return None
+    finest, coarsest = (Encoding.of(out.dtype, pick(out.scale), out.zero_point[0]) for pick in (min, max))
+    steps = _clipped(last, trace, replace(ending, out=finest))
+    if not steps or not isinstance(op := steps[0].op, ops.Conv):
+        return None
+    if op.residual or op.out_channels != out.scale.size or coarsest.bounds(op.clip) != op.bounds:
+        return None
+    shrink = finest.scale / out.scale
+    if op.gate:
+        op = replace(op, gate=Gate.of(op.gate.curve, op.gate.gain * shrink, op.gate.shift * shrink))
     else:
+        op = replace(op, w=replace(op.w, scale=op.w.scale * shrink))
+    return [replace(steps[0], op=op)]
+
+
+def _rounded_glue(source: str, trace: Trace, ending: Ending) -> list[Fused] | None:
+    """A Q that a softmax or a gate does itself. A gate on stored values is left to a table."""
+    fused = _sole_glue(trace.producers.get(source), trace) if trace.is_private(source) else None
+    if fused is None or not isinstance(fused.op, ops.Softmax | ops.Gated):
         return None
-    fused = Fused(op, inputs, output, (node,), optional=out.is_float)
-    if node.get("keepdims", 1):
-        return [fused]
-    pooled = trace.graph.fresh_name(f"{output}_pooled")
-    drop_axes = Reshape(element=out.dtype, rule=lambda shapes: shapes[0][:2])
-    return [replace(fused, output=pooled), Fused(drop_axes, (pooled,), output, (node,))]
-
-
-def _product(last: Node, trace: Trace, ending: _Ending) -> Fused | None:
-    """A Mul or MatMul of two stored tensors, and then perhaps a positive constant factor."""
-    nodes, alpha = [last], 1.0
-    if last.kind in ("Mul", "Div") and (scaled := trace.with_constant(last)):
-        before, factor = trace.private_producer(scaled[0]), scaled[1]
-        if (
-            before is None
-            or before.kind != "MatMul"
-            or factor.size > 1
-            or factor.ndim > 2
-            or not 0 < factor.item() < math.inf
-        ):
-            return None
-        nodes, alpha = [before, last], factor.item() if last.kind == "Mul" else 1 / factor.item()
-    node = nodes[0]
-    matrices = multiplies_activations(node, trace) and all(
-        trace.graph.type_of(name).rank != 1 for name in node.inputs
-    )
-    if not matrices and not (node.kind == "Mul" and all(name in trace.stored for name in node.inputs)):
+    if isinstance(fused.op, ops.Gated) and fused.inputs[0] in trace.stored:
         return None
-    x, y = (trace.stored[name] for name in node.inputs)
-    op = (ops.MatMul if matrices else ops.Mul)(
-        x=x.encoding, y=y.encoding, out=ending.out, clip=ending.clip, alpha=alpha
-    )
-    return Fused(op, (x.name, y.name), ending.output, tuple(nodes), optional=ending.out.is_float)
+    return [replace(fused, op=replace(fused.op, out=ending.out), output=ending.output)]
 
 
-def _lookup(chain: Chain, trace: Trace, out: Encoding, output: str) -> Fused:
+def _sole_glue(node: Node | None, trace: Trace) -> Fused | None:
+    steps = trace.glue.get(node, []) if node else []
+    return steps[0] if len(steps) == 1 else None
+
+
+def _lookup(last: Node | None, trace: Trace, ending: Ending) -> list[Fused] | None:
+    """Elementwise nodes on one stored tensor, as a table of their 256 results."""
+    if last is None or (chain := _stored_chain(last, trace)) is None:
+        return None
     x = trace.stored[chain.source]
     low, high = INTEGER_RANGES[x.encoding.dtype]
     table = chain(evaluate(ops.Dequantize(encoding=x.encoding), np.arange(low, high + 1)))
-    op = ops.Lookup(
-        element=x.encoding.dtype, table=table if out.is_float else evaluate(ops.Quantize(encoding=out), table)
-    )
-    return Fused(op, (x.name,), output, chain.nodes, optional=out.is_float)
+    if not ending.out.is_float:
+        table = evaluate(ops.Quantize(encoding=ending.out), table)
+    op = ops.Lookup(element=x.encoding.dtype, table=table)
+    return [Fused(op, (x.name,), ending.output, chain.nodes, optional=ending.out.is_float)]
+
+
+def _stored_chain(last: Node, trace: Trace) -> Chain | None:
+    chain = next((chain for chain in trace.chains.ending_at(last) if chain.source in trace.stored), None)
+    return chain if chain and trace.may_fuse(chain.nodes) else None
 
 
 def _then(first: Clip, second: Clip) -> Clip:
@@ -246,6 +177,6 @@ def _checked(fused: Fused) -> Fused:
             steps = [float(op.x.scale), float(second.scale)]
         case _:
             steps = [float(op.x.scale)]
-    if max(steps) / float(op.out.scale) > math.ldexp(1, 100):
+    if max(steps) / float(op.out.scale) > _MAX_MULTIPLIER:
         raise Refusal(fused.nodes[0], "the ratio of its scales overflows float32")
     return fused

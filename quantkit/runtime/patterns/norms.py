@@ -6,14 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.backends.operators import LayerNorm
-from quantkit.graph.attributes import along_last_axis
-from quantkit.graph.model import Node
+from quantkit.graph.attributes import along_last_axis, is_last_axis
+from quantkit.graph.model import Graph, Node
 from quantkit.runtime.tracing import Fused, Trace
 
 Floats = NDArray[np.float32]
 
 
-def layer_norm(last: Node, trace: Trace) -> Fused | None:
+def layer_norm(last: Node, trace: Trace) -> list[Fused] | None:
     """The normalisation that ends at this node. Whatever else reads its inner tensors makes them anew."""
     if last.kind == "LayerNormalization":
         return _single(last, trace)
@@ -30,9 +30,9 @@ def layer_norm(last: Node, trace: Trace) -> Fused | None:
     return _fused([*steps, *nodes], affine.get("Mul"), affine.get("Add"), epsilon, trace)
 
 
-def _single(node: Node, trace: Trace) -> Fused | None:
-    constants, rank = trace.graph.constants, trace.graph.type_of(node.inputs[0]).rank
-    if any(node.outputs[1:]) or node.get("axis", -1) not in (-1, rank and rank - 1):
+def _single(node: Node, trace: Trace) -> list[Fused] | None:
+    constants = trace.graph.constants
+    if any(node.outputs[1:]) or not is_last_axis(node.get("axis", -1), node, trace.graph):
         return None
     if not all(name in constants for name in node.reads[1:]):
         return None
@@ -54,24 +54,27 @@ def _normalised(divide: Node, trace: Trace) -> tuple[list[Node], float] | None:
         and (square := trace.maker(variance.inputs[0], "Pow", "Mul"))
     ):
         return None
-    centered, factor = center.outputs[0], square.inputs[1]
-    exponent = graph.constants.get(factor, np.empty(0))
-    squares = (
-        factor == centered
-        if square.kind == "Mul"
-        else exponent.ndim <= 1 and exponent.reshape(-1).tolist() == [2]
-    )
-    fits = (
-        mean.inputs[0] == center.inputs[0] and square.inputs[0] == centered and epsilon[1].shape in ((), (1,))
-    )
-    if squares and fits and along_last_axis(mean, graph) and along_last_axis(variance, graph):
+    if (
+        mean.inputs[0] == center.inputs[0]
+        and _squares(square, center.outputs[0], graph)
+        and epsilon[1].shape in ((), (1,))
+        and along_last_axis(mean, graph)
+        and along_last_axis(variance, graph)
+    ):
         return [mean, center, square, variance, guard, root, divide], epsilon[1].item()
     return None
 
 
+def _squares(node: Node, name: str, graph: Graph) -> bool:
+    if node.kind == "Mul":
+        return node.inputs == [name, name]
+    exponent = graph.constants.get(node.inputs[1])
+    return node.inputs[0] == name and exponent is not None and exponent.tolist() in (2, [2])
+
+
 def _fused(
     nodes: list[Node], gain: Floats | None, shift: Floats | None, epsilon: float, trace: Trace
-) -> Fused | None:
+) -> list[Fused] | None:
     source = nodes[0].inputs[0]
     features = (trace.graph.type_of(source).shape or (None,))[-1]
     if not isinstance(features, int):
@@ -81,4 +84,4 @@ def _fused(
     if not features or not gain.shape == shift.shape == (features,):
         return None
     op = LayerNorm(gain=gain, shift=shift, epsilon=epsilon)
-    return Fused(op, (source,), nodes[-1].outputs[0], tuple(nodes))
+    return [Fused(op, (source,), nodes[-1].outputs[0], tuple(nodes))]

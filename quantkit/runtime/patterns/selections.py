@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from quantkit.backends import operators as ops
 from quantkit.backends.encoding import Encoding
@@ -26,20 +26,27 @@ def selection(
     """The ops that give the node's output `part` when `sources`, stored as `x`, replace its operands."""
     if node.kind == "Gather":
         return _one_position(node, trace, x, sources[0], output)
-    fused = moved(node, trace, _movement(node, trace, x, part), sources, output)
-    return [fused] if fused else None
+    return moved(node, trace, _movement(node, trace, x, part), sources, output)
+
+
+def selections(node: Node, trace: Trace, x: Encoding, wanted: Container[str]) -> list[Fused] | None:
+    """The ops that give every wanted output from the node's own operands, which are stored as `x`."""
+    sources, outputs = tuple(operands(node)), enumerate(node.outputs)
+    parts = [selection(node, trace, x, sources, name, part) for part, name in outputs if name in wanted]
+    return [step for part in parts for step in part or ()] if all(parts) else None
 
 
 def moved(
     node: Node, trace: Trace, movement: Movement | None, sources: tuple[str, ...], output: str
-) -> Fused | None:
+) -> list[Fused] | None:
+    """The step for a movement, which measures the stored form of a tensor where there is one."""
     if movement is None:
         return None
     measured = movement.sizes.sources
     if any(str(trace.graph.type_of(name).dtype) not in _MEASURABLE for name in measured):
         return None
     lent = (trace.stored[name].name if name in trace.stored else name for name in measured)
-    return Fused(movement.op, (*sources, *lent), output, (node, *movement.sizes.nodes))
+    return [Fused(movement.op, (*sources, *lent), output, (node, *movement.sizes.nodes))]
 
 
 def _movement(node: Node, trace: Trace, x: Encoding, part: int) -> Movement | None:

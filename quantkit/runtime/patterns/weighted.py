@@ -1,8 +1,8 @@
-"""Lowers convolutions, Gemm and MatMul, with the bias and residual additions that follow them."""
+"""Reads the weights, scales and bias of a layer into a conv, conv_transpose or fc."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,57 +12,14 @@ from quantkit.backends.encoding import FLOAT, INTEGER_RANGES, Clip, Encoding
 from quantkit.backends.operators import Conv, ConvTranspose, Fc, Weighted
 from quantkit.graph.attributes import invalid, transposed_window, window_of
 from quantkit.graph.model import Node
+from quantkit.runtime.patterns.layers import Layer, is_bias
 from quantkit.runtime.qdq import DEQUANTIZE, Unlowerable, read_encoding
-from quantkit.runtime.tracing import Fused, Stored, Trace
-
-PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+from quantkit.runtime.tracing import Ending, Fused, Stored, Trace
 
 _SLIVER = 1 / 16
 
 
-@dataclass(frozen=True)
-class Layer:
-    """A product, and the Adds after it: of constants, then of at most one residual."""
-
-    product: Node
-    adds: tuple[Node, ...] = ()
-    biases: tuple[str, ...] = ()
-    residual: tuple[str, Encoding] | None = None
-
-
-def find_layer(last: Node, trace: Trace, *, may_add_residual: bool = True) -> Layer | None:
-    """The quantized layer that ends at this node, if there is one."""
-    if last.kind in PRODUCTS:
-        quantized = all(map(trace.is_dequantized, last.inputs[:2]))
-        return Layer(last) if quantized and not multiplies_activations(last, trace) else None
-    if last.kind != "Add":
-        return None
-    for main, other in (last.inputs, last.inputs[::-1]):
-        if (before := trace.private_producer(main)) is None:
-            continue
-        if (values := _constant(other, trace)) is not None:
-            layer = find_layer(before, trace) if before.kind in PRODUCTS else None
-            if layer and _per_channel(values.shape, layer.product, trace):
-                return replace(layer, adds=(last,), biases=(other,))
-        elif may_add_residual and (residual := _residual(main, other, trace)):
-            layer = find_layer(before, trace, may_add_residual=False)
-            if layer and layer.product.kind != "ConvTranspose":
-                return replace(layer, adds=(*layer.adds, last), residual=residual)
-    return None
-
-
-def multiplies_activations(node: Node, trace: Trace) -> bool:
-    """Whether this is a MatMul of two stored tensors, of which the second is no matrix of weights."""
-    if node.kind != "MatMul" or not all(name in trace.stored for name in node.inputs):
-        return False
-    weights = trace.graph.constants.get(trace.stored[node.inputs[1]].name)
-    reader = trace.maker(node.inputs[1], "Transpose")
-    return (weights is None or weights.ndim > 2) and not (
-        reader and _constant(reader.inputs[0], trace) is not None
-    )
-
-
-def lower_layer(layer: Layer, trace: Trace, out: Encoding, clip: Clip, output: str) -> Fused:
+def lower_layer(layer: Layer, trace: Trace, ending: Ending) -> Fused:
     node = layer.product
     if node.get("transA") or not node.get("alpha", 1.0) > 0:
         raise Unlowerable("fc takes neither a transposed input nor an alpha of zero or less")
@@ -70,24 +27,42 @@ def lower_layer(layer: Layer, trace: Trace, out: Encoding, clip: Clip, output: s
     x, factors = _input(node, weights.shape, trace)
     w = replace(w, scale=w.scale * factors * np.float32(node.get("alpha", 1.0)))
     step = float(x.encoding.scale) * w.scale.astype(np.float64)
-    bias = sum((_in_steps(name, step, trace) for name in layer.biases), np.zeros(len(weights)))
-    if own_bias := node.input(2):
-        if (values := _constant(own_bias, trace)) is None:
-            raise Unlowerable("its bias is not constant")
-        if node.kind == "Gemm" and not _per_channel(values.shape, node, trace):
-            raise Unlowerable("its bias differs from row to row")
-        if node.kind != "Gemm" and values.shape != (len(weights),):
-            raise invalid(node, f"has {values.size} biases for {len(weights)} channels")
-        bias = bias + _in_steps(own_bias, step, trace) * node.get("beta", 1.0)
-    addend = layer.residual
+    bias, addend = _bias(layer, step, trace), layer.residual
     if not _fits_accumulator(bias, weights, w):
         if addend:
-            raise Unlowerable("its bias must be added in float, and so can no residual")
+            raise Unlowerable("its bias must be added in float, which leaves no room for a residual")
         real = (bias * step).astype(np.float32).reshape(-1, *(1,) * (weights.ndim - 2))
         addend, bias = (trace.graph.add_constant(f"{node.name}_bias", real), FLOAT), np.zeros_like(bias)
     inputs, residual = ((x.name, addend[0]), addend[1]) if addend else ((x.name,), None)
-    op = weighted_op(node, x.encoding, weights, w, bias, out, clip, residual)
-    return Fused(op, inputs, output, (node, *layer.adds))
+    op = weighted_op(node, x.encoding, weights, w, bias, ending.out, ending.clip, residual)
+    return Fused(op, inputs, ending.output, (node, *layer.adds))
+
+
+def _bias(layer: Layer, step: NDArray[np.float64], trace: Trace) -> NDArray[np.float64]:
+    """The product's own bias and the one added after it, in steps of the accumulator."""
+    node, bias = layer.product, np.zeros_like(step)
+    if layer.bias:
+        bias += _in_steps(layer.bias, step, trace)
+    if own := node.input(2):
+        if (values := trace.constant_behind(own)) is None:
+            raise Unlowerable("its bias is not constant")
+        if node.kind == "Gemm" and not is_bias(values.shape, node, trace):
+            raise Unlowerable("its bias differs from row to row")
+        if node.kind != "Gemm" and values.shape != step.shape:
+            raise invalid(node, f"has {values.size} biases for {step.size} channels")
+        bias += _in_steps(own, step, trace) * node.get("beta", 1.0)
+    return bias
+
+
+def _in_steps(name: str, step: NDArray[np.float64], trace: Trace) -> NDArray[np.float64]:
+    """A bias in units of the accumulator."""
+    values = np.asarray(trace.constant_behind(name), np.float64).reshape(-1)
+    if (reader := trace.dequantizer(name)) is None:
+        return values / step
+    encoding = read_encoding(reader, trace.graph, ("int32", "uint8", "int8"))
+    ratio = encoding.scale / step
+    # A scale that is the accumulator's own, but for its rounding to float32, leaves the integers as they are.
+    return np.asarray((values - encoding.zero_point) * np.where(np.abs(ratio - 1) < 1e-6, 1, ratio))
 
 
 def _fits_accumulator(bias: NDArray[np.float64], weights: NDArray[Any], w: Encoding) -> bool:
@@ -116,15 +91,8 @@ def weighted_op(
     residual: Encoding | None = None,
 ) -> Weighted:
     """A conv or fc, from weights whose first axis is the output channels and a bias in accumulator steps."""
-    fields: dict[str, Any] = {
-        "x": x,
-        "weights": weights,
-        "w": w,
-        "out": out,
-        "clip": clip,
-        "residual": residual,
-    }
-    fields["bias"] = np.rint(bias).astype(np.int32)
+    fields: dict[str, Any] = {"x": x, "weights": weights, "w": w, "bias": np.rint(bias).astype(np.int32)}
+    fields |= {"out": out, "clip": clip, "residual": residual}
     op: Weighted
     if "Conv" not in node.kind:
         op = Fc(**fields)
@@ -209,60 +177,3 @@ def _weights(node: Node, trace: Trace) -> tuple[NDArray[Any], Encoding]:
         raise invalid(node, f"cannot split {weights.shape[1]} channels into {groups} groups")
     scale, zero_point = (np.tile(values, groups) for values in (w.scale, w.zero_point))
     return np.concatenate(np.split(weights, groups, axis=1)), Encoding.of(w.dtype, scale, zero_point, axis=0)
-
-
-def _from_dq(name: str, trace: Trace) -> bool:
-    return name in trace.producers and trace.producers[name].kind == DEQUANTIZE
-
-
-def _constant(name: str, trace: Trace) -> NDArray[Any] | None:
-    """The values behind a float constant, or behind a dequantized one."""
-    return trace.graph.constants.get(trace.producers[name].inputs[0] if _from_dq(name, trace) else name)
-
-
-def _in_steps(name: str, step: NDArray[np.float64], trace: Trace) -> NDArray[np.float64]:
-    """A bias in units of the accumulator."""
-    values = np.asarray(_constant(name, trace), np.float64).reshape(-1)
-    if not _from_dq(name, trace):
-        return values / step
-    encoding = read_encoding(trace.producers[name], trace.graph, ("int32", "uint8", "int8"))
-    ratio = encoding.scale / step
-    # A scale that is the accumulator's own, but for its rounding to float32, leaves the integers as they are.
-    return np.asarray((values - encoding.zero_point) * np.where(np.abs(ratio - 1) < 1e-6, 1, ratio))
-
-
-def _per_channel(shape: tuple[int, ...], product: Node, trace: Trace) -> bool:
-    """Whether adding a constant of this shape to the product's result is adding a bias."""
-    result = trace.graph.type_of(product.outputs[0]).shape
-    weights = trace.graph.type_of(product.inputs[1]).shape or ()
-    if product.kind == "Conv":
-        wanted = (1, *weights[:1], *(1,) * (len(weights) - 2))
-    elif product.kind == "ConvTranspose":
-        wanted = (1, *(result or ())[1:2], *(1,) * (len(weights) - 2))
-    else:
-        rank = 2 if product.kind == "Gemm" else len(result or (1,))
-        wanted = (*(1,) * (rank - 1), *(weights[:1] if product.get("transB") else weights[-1:]))
-    pairs = zip(shape[::-1], wanted[::-1], strict=False)
-    return len(shape) <= len(wanted) and all(size in (1, limit) for size, limit in pairs)
-
-
-def _residual(main: str, other: str, trace: Trace) -> tuple[str, Encoding] | None:
-    if not _cannot_broadcast(main, other, trace):
-        return None
-    if stored := trace.stored.get(other):
-        return stored.name, stored.encoding
-    ranks = {trace.graph.type_of(name).rank for name in (main, other)}
-    return (other, FLOAT) if len(ranks) == 1 and None not in ranks else None
-
-
-def _cannot_broadcast(main: str, residual: str, trace: Trace) -> bool:
-    """Whether the sum has the shape of `main`, as far as the model says. The run checks the rest."""
-    ours, theirs = trace.graph.type_of(main).shape, trace.graph.type_of(residual).shape
-    if ours is None or theirs is None:
-        return True
-    # Shape inference invents a name for each size that it cannot follow; only the user's own names differ.
-    named = trace.input_dims
-    return len(theirs) <= len(ours) and not any(
-        a != b and b != 1 and (a == 1 or (a in named and (b in named or isinstance(b, int))))
-        for a, b in zip(ours[::-1], theirs[::-1], strict=False)
-    )
