@@ -14,23 +14,17 @@ import numpy as np
 from quantkit.backends.interface import Array, Backend, Call, Segment
 from quantkit.backends.memory import last_uses
 from quantkit.backends.operators import ConvTranspose, MatMul, Shape, Weighted
-from quantkit.errors import DataError
 from quantkit.graph.float_engine import FloatEngine
 from quantkit.graph.model import Graph
 from quantkit.runtime.arrays import device_of
 from quantkit.runtime.dispatch import FLOAT_ENGINE, Dispatcher
+from quantkit.runtime.misfits import guarded
 from quantkit.runtime.planning import Plan, Stretch
 from quantkit.runtime.steps import Step
 from quantkit.runtime.tasks import FloatTask, KernelTask
 
 Timing = tuple[Step, float, int]
 """A step, its seconds, and its multiplications and additions."""
-
-
-class Misfit(DataError):
-    """The shapes that reach `call` do not suit it, though they may be valid in ONNX."""
-
-    call: Call
 
 
 @dataclass(frozen=True)
@@ -77,7 +71,7 @@ class Executable:
             if self.gpu is not None:
                 arrays = [self._placed(*pair, stage) for pair in zip(stage.inputs, arrays, strict=True)]
             program = stage.program if timings is None else partial(_timed, stage, timings)
-            results = program(arrays) if stage.segment is None else _guarded(program, stage.segment, arrays)
+            results = program(arrays) if stage.segment is None else guarded(program, stage.segment, arrays)
             values.update(zip(stage.outputs, results, strict=True))
             for name in finished:
                 del values[name]
@@ -98,7 +92,7 @@ class Executable:
         program, segment, (name,) = stage.program, stage.segment, self._outputs
 
         def run(x: Array) -> dict[str, Array]:
-            (result,) = _guarded(program, segment, [x])
+            (result,) = guarded(program, segment, [x])
             return {name: result if result.flags.c_contiguous else result.copy()}
 
         return run
@@ -150,47 +144,6 @@ def _float_stage(stretch: Stretch, graph: Graph, threads: int) -> _Stage:
         return engine(dict(zip(engine.inputs, arrays, strict=True)))
 
     return _Stage(program, engine.inputs, engine.outputs, False, stretch.measured, stretch.steps)
-
-
-def _guarded(
-    program: Callable[[list[Array]], list[Array]], segment: Segment, arrays: list[Array]
-) -> list[Array]:
-    """Runs a segment, and tells a failure that is due to shapes from one that is due to values."""
-    for array in arrays:
-        if not array.size:
-            return _nothing(segment, arrays)
-    try:
-        return program(arrays)
-    except DataError:
-        _shapes(segment, arrays)
-        raise
-
-
-def _nothing(segment: Segment, arrays: list[Array]) -> list[Array]:
-    """Kernels take no empty tensor, but a model may make one, as a detector does that finds nothing."""
-    shapes = _shapes(segment, arrays)
-    if any(math.prod(shapes[name]) for name in segment.outputs):
-        name = next(name for name in segment.inputs if not math.prod(shapes[name]))
-        reader = next(call for call in segment.calls if name in call.inputs)
-        problem = f"Tensor {name!r} is empty (shape {shapes[name]}); kernels need at least one value."
-        raise _misfit(problem, reader)
-    dtypes = {call.output: call.op.out_dtype for call in segment.calls}
-    return [np.empty(shapes[name], dtypes[name]) for name in segment.outputs]
-
-
-def _shapes(segment: Segment, arrays: list[Array]) -> dict[str, Shape]:
-    try:
-        return segment.shapes([array.shape for array in arrays])
-    except DataError as error:
-        raise _misfit(
-            error.message, next(call for call in segment.calls if call.node == error.node)
-        ) from None
-
-
-def _misfit(message: str, call: Call) -> Misfit:
-    misfit = Misfit(message, node=call.node)
-    misfit.call = call
-    return misfit
 
 
 def _operations(call: Call, shapes: Mapping[str, Shape]) -> int:

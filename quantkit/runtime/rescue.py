@@ -15,8 +15,8 @@ from quantkit.graph.float_engine import FloatEngine
 from quantkit.graph.inference import infer_types
 from quantkit.graph.loading import ModelSource, load
 from quantkit.graph.model import Graph
-from quantkit.runtime.execution import Misfit
 from quantkit.runtime.fallback import Fallback, FallbackPolicy
+from quantkit.runtime.misfits import Misfit
 
 _REASON = "its kernel does not take the shapes that this run gives it"
 

@@ -18,9 +18,10 @@ from quantkit.graph.loading import ModelSource
 from quantkit.runtime.arrays import device_of
 from quantkit.runtime.background import Worker
 from quantkit.runtime.dispatch import AUTO, Dispatcher
-from quantkit.runtime.execution import Executable, Misfit, Timing
+from quantkit.runtime.execution import Executable, Timing
 from quantkit.runtime.fallback import FallbackPolicy
 from quantkit.runtime.feeding import Feeder, Tensors, rounded_inputs
+from quantkit.runtime.misfits import Misfit
 from quantkit.runtime.planning import make_plan
 from quantkit.runtime.rescue import Rescue
 from quantkit.runtime.steps import Explanation
