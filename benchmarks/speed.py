@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import statistics
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -27,20 +26,15 @@ from quantkit.report.text import columns, file_size
 SETTINGS = {"1x1": (1, 1), "1x2": (1, 2), "16x2": (16, 2)}
 """Batch and threads."""
 
-OURS, FLOAT = "quantkit", "ONNX Runtime, float"
+OURS, FLOAT, PEAK = "quantkit", "ONNX Runtime, float", "peak"
 Options = argparse.Namespace
 
 
-def peak_operations() -> float:
-    """Operations a second on one core that does nothing but the widest dot product."""
+def spinning(ours: Contender) -> tuple[Contender, int]:
+    """One core that does nothing but the widest dot product, and the operations of each of its runs."""
     features = qk.capabilities().backend("native").features()
-    isa = [isa for isa in _core.supported_isas() if isa in features][-1]
-
-    def once() -> float:
-        start = time.perf_counter()
-        return 2 * _core.spin(isa, 200_000) / (time.perf_counter() - start)
-
-    return statistics.median(once() for _ in range(200))
+    isa, rounds = [isa for isa in _core.supported_isas() if isa in features][-1], 200_000
+    return replace(ours, runtime=f"spin:{isa}:{rounds}"), 2 * _core.spin(isa, rounds)
 
 
 def native(model: Model, batch: int = 1, threads: int = 1) -> Contender:
@@ -74,9 +68,11 @@ def against_peers(model: Model, options: Options) -> None:
             peers[FLOAT] = replace(ours, runtime="onnxruntime", model=model.source)
         others = {f"{OURS}, {name}": replace(ours, runtime=f"quantkit:{name}") for name in options.backends}
         title = f"{model.name}, batch {batch}, {threads} thread{'s' * (threads > 1)}"
-        seconds = timed(title, {OURS: ours} | others | peers, options)
+        spinner, spun = spinning(ours)
+        seconds = race({OURS: ours, PEAK: spinner} | others | peers, options.rounds, options.seconds)
+        peak = spun / seconds.pop(PEAK)
+        show(title, seconds)
         lead = min(seconds[label] for label in peers) / seconds[OURS]
-        peak = peak_operations()
         share = operations * batch / seconds[OURS] / threads / peak
         print(f"{lead:.2f} times the fastest peer, at {share:.0%} of a peak of {peak / 1e9:.0f} GOPS a core")
 
@@ -147,10 +143,14 @@ def overhead(model: Model, options: Options) -> None:
 
 def timed(title: str, contenders: dict[str, Contender], options: Options) -> dict[str, float]:
     seconds = race(contenders, options.rounds, options.seconds)
+    show(title, seconds)
+    return seconds
+
+
+def show(title: str, seconds: dict[str, float]) -> None:
     first = next(iter(seconds.values()))
     rows = ((label, f"{each * 1e3:.4g}", f"{each / first:.2f}") for label, each in seconds.items())
     print(f"\n{columns((title, 'ms', 'ratio'), rows, right=('ms', 'ratio'))}", flush=True)
-    return seconds
 
 
 SUITES = {"peers": against_peers, "load": loading, "scaling": scaling, "avx2": on_avx2, "overhead": overhead}

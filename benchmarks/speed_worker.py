@@ -34,6 +34,14 @@ def quantkit(backend: str) -> Loader:
     return load
 
 
+def spin(arguments: str) -> Loader:
+    """No model, only dot products: the peak, timed like any runtime."""
+    from quantkit.backends.native import _core
+
+    isa, rounds = arguments.split(":")
+    return lambda path, feeds, threads: partial(_core.spin, isa, int(rounds))
+
+
 def onnxruntime(_: str) -> Loader:
     import onnxruntime as ort
 
@@ -94,7 +102,7 @@ def peak_memory() -> int:
 def serve(runtime: str, path: str, inputs: str, threads: str) -> None:
     """Reports on loading, and then answers each line of seconds with the median time of that many."""
     name, _, mode = runtime.partition(":")
-    load = {"quantkit": quantkit, "onnxruntime": onnxruntime, "openvino": openvino}[name](mode)
+    load = {each.__name__: each for each in (quantkit, onnxruntime, openvino, spin)}[name](mode)
     feeds = dict(np.load(inputs))
     start = time.perf_counter()
     run = load(path, feeds, int(threads))

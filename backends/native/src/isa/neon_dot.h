@@ -23,9 +23,7 @@ struct Isa {
 
   template <int Lane>
   QK_INLINE static void dot_lane(Ints& sums, Ints input, Ints weights) {
-    Ints result = sums;
-    asm("sdot %0.4s, %1.16b, %2.4b[%3]" : "+w"(result) : "w"(weights), "w"(input), "i"(Lane));
-    sums = result;
+    sums = Ints(vdotq_laneq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(input), Lane));
   }
 
   QK_INLINE static Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
