@@ -54,9 +54,9 @@ def window_of(node: Node, weight_shape: tuple[int, ...] | None = None) -> Window
     ):
         raise invalid(node, f"has attributes that do not fit a kernel of shape {kernel}")
     pairs = tuple(zip(pads[:rank], pads[rank:], strict=True))
-    return Window(
-        kernel, strides, dilations, pairs, _AUTO_PADS[mode], explicit and bool(node.get("ceil_mode", 0))
-    )
+    # Under VALID too, onnx's shape inference and the float engine round up.
+    ceil_mode = _AUTO_PADS[mode] == "none" and bool(node.get("ceil_mode", 0))
+    return Window(kernel, strides, dilations, pairs, _AUTO_PADS[mode], ceil_mode)
 
 
 def transposed_window(node: Node, weight_shape: tuple[int, ...]) -> Window | None:

@@ -16,6 +16,7 @@ from quantkit.runtime.fallback import Fallback
 from quantkit.runtime.lowering import lower
 from quantkit.runtime.steps import Explanation, Step
 from quantkit.runtime.tasks import FloatTask, KernelTask, Task
+from quantkit.runtime.weight_views import fold_weight_views
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ def make_plan(model: ModelSource, dispatcher: Dispatcher) -> Plan:
             node.inputs.pop()
     spell_out_contrib_ops(graph)
     fold_constants(graph)
+    fold_weight_views(graph)
     return Plan(graph, tuple(_stretches(lower(graph, dispatcher), graph, dispatcher)))
 
 

@@ -81,11 +81,12 @@ def is_quantized(node: Node, trace: Trace) -> bool:
     if node.kind in PRODUCTS:
         return all(map(trace.is_dequantized, node.inputs[:2]))
     reads = [name for name in node.reads if name not in trace.graph.constants and _is_float(name, trace)]
+    if not reads or not all(map(trace.is_dequantized, reads)):
+        return False
     readers = [reader for name in node.outputs if name for reader in trace.consumers[name]]
     while len(readers) == 1 and readers[0].kind in ("Relu", "Clip"):
         readers = trace.consumers[readers[0].outputs[0]]
-    rounded = bool(readers) and all(reader.op_type == QUANTIZE for reader in readers)
-    return rounded and bool(reads) and all(map(trace.is_dequantized, reads))
+    return bool(readers) and all(reader.op_type == QUANTIZE for reader in readers)
 
 
 def _is_float(name: str, trace: Trace) -> bool:

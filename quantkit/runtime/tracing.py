@@ -14,6 +14,7 @@ from quantkit.backends.operators import Op
 from quantkit.graph.chains import Chains
 from quantkit.graph.metadata import excluded_nodes, float_reasons
 from quantkit.graph.model import Graph, Node
+from quantkit.graph.movement import VIEWS
 from quantkit.runtime.qdq import DEQUANTIZE
 
 
@@ -115,7 +116,8 @@ class Trace:
         return node.kind == DEQUANTIZE and all(name in self.graph.constants for name in node.reads)
 
     def is_dequantized(self, name: str) -> bool:
+        """Whether a DQ makes the tensor, perhaps through a view."""
         node = self.producers.get(name)
-        if node is not None and node.kind == "Transpose" and name not in self.stored:
+        if node is not None and node.kind in VIEWS and self.may_fuse([node]):
             node = self.producers.get(node.inputs[0])
         return name in self.stored or (node is not None and node.op_type == DEQUANTIZE)

@@ -108,6 +108,17 @@ def weights_behind_a_transpose(b, x):
     return b.node("Add", b.node("MatMul", x, b.node("Transpose", b.weights((8, 8)))), x)
 
 
+@pattern("conv")
+def depthwise_weights_as_tensorflow_stores_them(b, x):
+    weights = b.node("Reshape", b.weights((3, 3, 4, 1), axis=2), np.array([3, 3, 1, 4]))
+    return b.node("Conv", x, b.node("Transpose", weights, perm=[3, 2, 0, 1]), group=4)
+
+
+@pattern("max_pool dequantize")
+def valid_pooling_that_rounds_up(b, x):
+    return b.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], auto_pad="VALID", ceil_mode=1)
+
+
 @pattern("add dequantize")
 def add_of_a_quantized_constant(b, x):
     return b.round(b.node("Add", x, b.round(b.bias(6, 1))))

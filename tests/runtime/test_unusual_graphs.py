@@ -66,6 +66,13 @@ def test_a_float_bias_finer_than_the_accumulator_is_not_rounded_away(separate, r
     assert_literal(b.model(b.round(y) if rounded else y), normal(3, 4), fallback="error")
 
 
+def test_weights_reshaped_across_their_scales_fall_back_visibly():
+    b = Builder()
+    weights = b.node("Reshape", b.weights((2, 6)), np.array([4, 3]))
+    with pytest.warns(qk.FallbackWarning, match="weights are rearranged"):
+        assert_literal(b.model(b.node("MatMul", b.round(b.input([2, 4])), weights)), normal(2, 4))
+
+
 def test_a_scalar_stays_an_array(cpu_backend):
     b = Builder()
     x = b.round(b.input([]))

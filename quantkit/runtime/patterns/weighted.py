@@ -157,18 +157,11 @@ def _input(node: Node, weights: tuple[int, ...], trace: Trace) -> tuple[Stored, 
 
 
 def _weights(node: Node, trace: Trace) -> tuple[NDArray[Any], Encoding]:
-    reader = trace.producers[node.inputs[1]]
-    transpose = reader if reader.kind == "Transpose" else None
-    reader = trace.producers[reader.inputs[0]] if transpose else reader
-    if reader.kind != DEQUANTIZE or (weights := trace.graph.constants.get(reader.inputs[0])) is None:
+    if (reader := trace.dequantizer(node.inputs[1])) is None:
+        raise Unlowerable("its weights are rearranged after they are dequantized")
+    if (weights := trace.graph.constants.get(reader.inputs[0])) is None:
         raise Unlowerable("its weights are not constant")
     w = read_encoding(reader, trace.graph)
-    if transpose:
-        perm = list(transpose.get("perm", range(weights.ndim)[::-1]))
-        if sorted(perm) != list(range(weights.ndim)):
-            raise invalid(transpose, f"has the permutation {perm} for {weights.ndim} axes")
-        weights = weights.transpose(perm)
-        w = replace(w, axis=None if w.axis is None else perm.index(w.axis % weights.ndim))
     weights, w = channels_first(node, weights, w, 0 if node.kind == "Conv" or node.get("transB") else 1)
     if node.kind != "ConvTranspose" or (groups := node.get("group", 1)) == 1:
         return weights, w
