@@ -23,7 +23,8 @@ def round_with_feedback(
 ) -> IntegerWeights:
     mean, rounded_mean = inputs.means()
     groups, features = mean.shape
-    exact = (weights / per_row(scale, weights)).reshape(groups, -1, features)
+    # In float32, the number of threads would change a rounding here and there, and with it all that follow.
+    exact = (weights / per_row(scale, weights)).reshape(groups, -1, features).astype(np.float64)
     rounded = np.empty_like(exact)
     for block, scatter in zip(inputs.blocks, inputs.scatter(), strict=True):
         if not has_bias:  # Then the weights must make up for the error's mean as well.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from quantkit.backends.window import Window
 from quantkit.quantizer.linear import Floats
 from quantkit.quantizer.ranges import centered_bounds
 
-_CHUNK = 512
+# Products of this many pairs of 8-bit values sum exactly in float32, in whatever order threads take them.
+_CHUNK = 256
 _WIDTH = 1152
 
 
@@ -52,6 +54,7 @@ class PatchMoments:
     """Of `per_batch` patches drawn from each batch, in the layout of a filter's weights.
 
     The covariance is kept only within blocks of neighbouring features, which bounds memory and time.
+    Its sums are exact for up to 33,000 patches.
     """
 
     def __init__(
@@ -62,13 +65,13 @@ class PatchMoments:
         self._sum, self._rounded_sum = np.zeros(self._shape), np.zeros(self._shape)
         edges = np.linspace(0, features, -(-features // _WIDTH) + 1).astype(int)
         self.blocks = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
-        self._scatter = [np.zeros((groups, *[b.stop - b.start] * 2), np.float32) for b in self.blocks]
+        self._products = [np.zeros((groups, *[b.stop - b.start] * 2), np.int32) for b in self.blocks]
         self.count, self.step = 0, float(x.scale)
 
     def add(self, x: NDArray[Any]) -> None:
         if x.size:
             self._waiting.append(self._sampler(x).reshape(*self._shape, -1))
-        if sum(patches.shape[-1] for patches in self._waiting) >= _CHUNK:
+        if sum(patches.shape[-1] for patches in self._waiting) > 3 * _CHUNK // 4:
             self._flush()
 
     def means(self) -> tuple[Floats, Floats]:
@@ -77,10 +80,12 @@ class PatchMoments:
         step = self.step / max(self.count, 1)
         return self._sum * step, self._rounded_sum * step
 
-    def scatter(self) -> list[Floats]:
+    def scatter(self) -> Iterator[Floats]:
         """For each block, `count` times its covariance in steps: (groups, width, width)."""
         self._flush()
-        return list(self._scatter)
+        for block, products in zip(self.blocks, self._products, strict=True):
+            sums = self._rounded_sum[:, block]
+            yield products - sums[:, :, None] * (sums[:, None, :] / max(self.count, 1))
 
     def _flush(self) -> None:
         if not self._waiting:
@@ -92,8 +97,8 @@ class PatchMoments:
         np.clip(steps, *centered_bounds(self._x), out=steps)
         self._sum += steps.sum(axis=-1)
         np.rint(steps, out=steps)
-        total = steps.sum(axis=-1)
-        self._rounded_sum += total
-        steps -= total[..., None] / steps.shape[-1]
-        for block, scatter in zip(self.blocks, self._scatter, strict=True):
-            scatter += steps[:, block] @ steps[:, block].mT
+        self._rounded_sum += steps.sum(axis=-1)
+        for start in range(0, steps.shape[-1], _CHUNK):
+            for block, products in zip(self.blocks, self._products, strict=True):
+                chunk = steps[:, block, start : start + _CHUNK]
+                products += (chunk @ chunk.mT).astype(np.int32)

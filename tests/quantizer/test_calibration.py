@@ -98,14 +98,16 @@ def test_the_same_samples_in_any_order_give_the_same_file(effort):
     assert len({contents(qk.quantize(CNN, data, effort=effort)) for data in sources}) == 1
 
 
-def test_another_process_gives_the_same_file(python, tmp_path):
-    onnx.save(CNN, tmp_path / "float.onnx")
-    np.save(tmp_path / "x.npy", x := normal(20, 3, 6, 6))
+def test_another_process_with_other_threads_gives_the_same_file(python, tmp_path):
+    wide = network("(float[n,64,8,8] x) => (float[n,64,6,6] y)", "y = Conv(x, w)", w=(64, 64, 3, 3))
+    onnx.save(wide, tmp_path / "float.onnx")
+    np.save(tmp_path / "x.npy", x := normal(40, 64, 8, 8).cumsum(axis=1))
     source = """
         import sys, numpy, quantkit
         quantkit.quantize(sys.argv[1], numpy.load(sys.argv[2])).save(sys.argv[3])"""
-    python(source, *(tmp_path / name for name in ("float.onnx", "x.npy", "int8.onnx")), PYTHONHASHSEED="7")
-    assert (tmp_path / "int8.onnx").read_bytes() == contents(qk.quantize(CNN, x))
+    paths = (tmp_path / name for name in ("float.onnx", "x.npy", "int8.onnx"))
+    python(source, *paths, PYTHONHASHSEED="7", OPENBLAS_NUM_THREADS="1")
+    assert (tmp_path / "int8.onnx").read_bytes() == contents(qk.quantize(wide, x))
 
 
 @pytest.mark.parametrize("method", ["entropy", "percentile"])
