@@ -77,7 +77,7 @@ class Model:
         return target
 
     def operations(self) -> int:
-        """Two for each multiplication by a weight in one sample, those with the padding included."""
+        """Two for each multiplication in the convs and matrix products of one sample, padding included."""
         timings = qk.Session(self.quantized("quantkit"), backend="native")._profile(self.feeds(1))
         return sum(operations for _, _, operations in timings)
 
