@@ -1,7 +1,7 @@
 """Quantizes three transformers, and measures how close each stays to float. The peers do DistilBERT too.
 
-    python benchmarks/get_models.py FOLDER distilbert minilm sst2-tokens
-    python benchmarks/encoders.py --models FOLDER --data FOLDER
+    python benchmarks/get_models.py MODELS distilbert minilm sst2-tokens --data DATA
+    python benchmarks/encoders.py --models MODELS --data DATA
 
 docs/transformers.md has the figures. speed.py times DistilBERT.
 """
