@@ -17,7 +17,7 @@ from quantkit.quantizer.stretching import stretch_factors
 from quantkit.quantizer.trials import fit_best
 
 _MILD = Setting(strength=0.5, caution=1.5)
-_SETTINGS = (Setting(strength=0.8, caution=1.5), Setting(strength=0.8, caution=0.75), None)
+_CAREFUL, _BOLD = Setting(strength=0.8, caution=1.5), Setting(strength=0.8, caution=0.75)
 
 # A clipped value errs always the same way, and is often the very feature that the model looks for.
 _SEARCHES: dict[str, Method] = {
@@ -36,6 +36,12 @@ def equalize_channels(job: Job, settings: tuple[Setting | None, ...]) -> Job:
     job.channels = {name: Channels(trailing.get(name)) for name in job.plan.rounded}
     candidates = [partial(_equalized, job, streams, s) for s in (settings if streams.read else [None])]
     return fit_best(job, "channels", list(job.channels.items()), candidates)
+
+
+def equalize_by_trial(job: Job) -> Job:
+    # A sentence has few tokens where a picture has many pixels, so its channels look spikier than they are.
+    reads_text = any(layer.table for layer in job.plan.layers)
+    return equalize_channels(job, (_BOLD, _CAREFUL, None) if reads_text else (_CAREFUL, _BOLD, None))
 
 
 def _equalized(job: Job, streams: Streams, setting: Setting | None) -> Job:
@@ -70,7 +76,7 @@ STEPS: dict[str, tuple[Callable[[Job], Job], ...]] = {
         round_plainly,
     ),
     "normal": (
-        partial(equalize_channels, settings=_SETTINGS),
+        equalize_by_trial,
         partial(choose_ranges, default=_SEARCHES),
         stretch_channels,
         round_by_feedback,

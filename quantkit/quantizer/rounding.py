@@ -62,10 +62,7 @@ def _nearest(job: Job, layer: Layer) -> IntegerWeights:
     rounded, linear = round_to_nearest(weights, bias, scale), layer.linear
     assert linear
     x = job.channels[linear.input]
-    lines_up = (x.trailing, len(x.sums)) == (
-        trailing_axes(linear, job.graph),
-        input_channels(linear, job.graph),
-    )
-    if linear.transposed or not linear.bias_slot or not lines_up:
+    layout = trailing_axes(linear, job.graph), input_channels(linear, job.graph)
+    if linear.transposed or not linear.bias_slot or (x.trailing, len(x.sums)) != layout:
         return rounded
     return without_drift(rounded, weights, x.means, linear.groups)
