@@ -147,29 +147,24 @@ def portable(model: Classifier) -> None:
 
 
 def budget(options: argparse.Namespace) -> None:
-    """The text recogniser, which plain int8 damages. The budget sees some lines, and the table is about others."""
+    """The text recogniser, whose spaces int8 changes. The table is not of the lines that the budget sees."""
     from ocr import TASKS, agreement, reading
 
     task, source = TASKS["ppocr_rec"], options.models / "ppocr_rec.onnx"
     lines = {part: task.pictures(count, part) for part, count in (("tuning", 200), ("evaluation", 500))}
 
     def read(run: Any, part: str) -> list[Any]:
-        return [reading(*next(iter(run(x[None]).values()))).strip() for x in lines[part]]
+        return [reading(*next(iter(run(x[None]).values()))) for x in lines[part]]
 
     expected = {part: read(qk.Session(source).run, part) for part in lines}
     limit = qk.Budget(metric=lambda run: agreement(expected["tuning"], read(run, "tuning")), max_drop=0.02)
-    settings: dict[str, Any] = {
-        "fast": {"effort": "fast"},
-        "fast, with a budget": {"effort": "fast", "budget": limit},
-        "normal": {},
-    }
     rows = []
-    for label, setting in settings.items():
-        model = qk.quantize(source, task.pictures(task.calibration, "calibration"), **setting)
+    for label, chosen in (("none", None), ("max_drop=0.02", limit)):
+        model = qk.quantize(source, task.pictures(task.calibration, "calibration"), budget=chosen)
         print(model.report, file=sys.stderr)
         score = agreement(expected["evaluation"], read(qk.Session(model).run, "evaluation"))
         rows.append((label, f"{score:.1%}", f"{model.report.int8_share:.0%}"))
-    show(("ppocr_rec, 500 lines", "same text", "in int8"), rows)
+    show(("ppocr_rec, with a budget of", "same reading", "in int8"), rows)
 
 
 def show(headings: tuple[str, ...], rows: list[Any]) -> None:
