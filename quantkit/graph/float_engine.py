@@ -93,7 +93,8 @@ class FloatEngine:
                 raise DataError(f"The inputs do not fit the model: {error}", backend="float") from error
             raise KernelError(f"The float engine failed: {error}", backend="float") from error
         quick = time.monotonic() - start < self._quick_seconds
-        self._quick_up_to = max(size, self._quick_up_to) if quick else min(size - 1, self._quick_up_to)
+        # Twice the size, or inputs that keep growing, as sentences may, would each start a thread.
+        self._quick_up_to = max(2 * size, self._quick_up_to) if quick else min(size - 1, self._quick_up_to)
         return list(results)
 
     def output_types(self) -> dict[str, TensorType]:

@@ -153,6 +153,7 @@ def _node(source: onnx.NodeProto, reader: TensorReader, context: Any) -> Node:
     proto = _detached(source)
     proto.domain = _domain(proto.domain)
     _embed_external_data(proto, reader)
+    _drop_omitted_inputs(proto)
     attributes = {attribute.name: attribute for attribute in proto.attribute}
     node = Node(proto.op_type, proto.name, list(proto.input), list(proto.output), attributes, proto.domain)
     _check_names([node.op_type, node.name, *node.inputs, *node.outputs, *attributes])
@@ -168,6 +169,15 @@ def _node(source: onnx.NodeProto, reader: TensorReader, context: Any) -> Node:
     if node.kind in WINDOWED:
         check_window(node)
     return node
+
+
+def _drop_omitted_inputs(node: onnx.NodeProto) -> None:
+    """ONNX Runtime's optimizer can crash on a last input that is "". A Loop must spell out its first two."""
+    while len(node.input) > 2 * (node.op_type == "Loop") and not node.input[-1]:
+        node.input.pop()
+    for body in bodies(node.attribute):
+        for inner in body.node:
+            _drop_omitted_inputs(inner)
 
 
 def _check_names(names: Iterable[str | bytes]) -> None:

@@ -66,9 +66,6 @@ def explain(model: ModelSource, backend: str = AUTO) -> Explanation:
 
 def make_plan(model: ModelSource, dispatcher: Dispatcher) -> Plan:
     graph = load(model)
-    for node in graph.nodes:  # ONNX Runtime's optimizer can crash on an omitted input that is spelled out.
-        while node.inputs[-1:] == [""]:
-            node.inputs.pop()
     spell_out_contrib_ops(graph)
     fold_constants(graph)
     fold_weight_views(graph)

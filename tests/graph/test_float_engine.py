@@ -32,3 +32,17 @@ def test_lent_weights_serve_as_outputs_and_in_bodies(monkeypatch):
     )
     model = b.model(choice, b.constant(normal(40, 40, seed=1)))
     np.testing.assert_equal(run(model, normal(2, 40)), literal_run(model, normal(2, 40)))
+
+
+def test_an_omitted_last_input_is_dropped_in_bodies_too_but_a_loop_keeps_its_own():
+    b = Builder()
+    clip = onnx.helper.make_node("Clip", [b.input([2]), "", ""], ["row"])
+    more = onnx.helper.make_node("Identity", ["on"], ["still"])
+    names = {"i": onnx.TensorProto.INT64, "on": onnx.TensorProto.BOOL}
+    inputs = [onnx.helper.make_tensor_value_info(name, kind, []) for name, kind in names.items()]
+    outputs = [onnx.ValueInfoProto(name=name) for name in ("still", "row")]
+    body = onnx.helper.make_graph([clip, more], "body", inputs, outputs)
+    model = b.model(b.node("Clip", b.node("Loop", np.int64(3), "", body=body), "", ""))
+    loop, last = load(model).nodes
+    assert [len(loop.inputs), len(loop.get("body").node[0].input), len(last.inputs)] == [2, 1, 1]
+    np.testing.assert_array_equal(*run(model, normal(2)).values(), [normal(2)] * 3)
