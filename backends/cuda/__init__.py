@@ -12,7 +12,7 @@ def load() -> CudaBackend:
     except ImportError as error:
         state = "is not installed" if error.name == "cupy" else f"cannot be imported ({str(error).strip()})"
         raise BackendUnavailableError(
-            f"The cuda backend needs CuPy, which {state}. Install quantkit[cuda13], or quantkit[cuda12] "
+            f'The cuda backend needs CuPy, which {state}. Run pip install ".[cuda13]", or ".[cuda12]" '
             "for a CUDA 12 driver.",
             backend="cuda",
         ) from error

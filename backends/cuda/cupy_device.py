@@ -100,7 +100,7 @@ def _find_card() -> tuple[Any, int, int]:
             raise _unavailable("an NVIDIA driver, and none is installed") from error
         raise _unavailable(
             f"a working driver, but the one for CUDA {version // 1000} says {error}. Update it, or install "
-            "the extra (quantkit[cuda12] or quantkit[cuda13]) that matches it"
+            "the extra (cuda12 or cuda13) that matches it"
         ) from error
 
 
@@ -111,9 +111,9 @@ def _choose_architecture(capability: int) -> int:
     try:
         known: tuple[int, ...] = cupy.cuda.nvrtc.getSupportedArchs()
     except Exception as error:  # The loader's error types differ between CuPy's releases.
-        raise _unavailable(f"NVRTC, which quantkit[cuda12] and quantkit[cuda13] install ({error})") from error
+        raise _unavailable(f"NVRTC, which the cuda12 and cuda13 extras install ({error})") from error
     if capability < min(known):
         raise _unavailable(
-            f"a newer card or quantkit[cuda12]: {card}, and this CUDA's compiler begins at {min(known) / 10}"
+            f"a newer card or the cuda12 extra: {card}, and this CUDA's compiler begins at {min(known) / 10}"
         )
     return max(architecture for architecture in known if architecture <= capability)

@@ -30,7 +30,7 @@ _PICTURE_RANK = 4
 def export_module(module: torch.nn.Module, calibration: Any) -> tuple[Graph, Any]:
     """The module's graph, and the calibration data with the batch that the export looked at."""
     if not find_spec("onnxscript"):
-        raise ModelError("PyTorch needs onnxscript to export a module; run `pip install 'quantkit[torch]'`.")
+        raise ModelError('PyTorch needs onnxscript to export a module; run pip install ".[torch]".')
     module = _unwrapped(module)
     example = read_example(module.forward, calibration)
     with tempfile.TemporaryDirectory() as folder:
