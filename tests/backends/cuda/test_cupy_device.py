@@ -191,7 +191,7 @@ def raising(error):
 
 
 @pytest.mark.parametrize(
-    ("capability", "message"), [("52", "newer card: .* 5.2"), ("70", r"quantkit\[cuda12\]")]
+    ("capability", "message"), [("52", "newer card: .* 5.2"), ("70", "the cuda12 extra")]
 )
 def test_an_old_card_is_named(card, capability, message):
     card.capability = capability
@@ -220,5 +220,5 @@ def test_a_missing_nvrtc_is_named(card, cupy, monkeypatch):
 def test_a_missing_cupy_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.delitem(sys.modules, "quantkit.backends.cuda.cupy_device", raising=False)
-    with pytest.raises(qk.BackendUnavailableError, match=r"CuPy, which is not installed.*quantkit\[cuda13\]"):
+    with pytest.raises(qk.BackendUnavailableError, match=r"CuPy, which is not installed.*pip .*\[cuda13\]"):
         cuda.load()
