@@ -22,7 +22,8 @@ from quantkit.errors import BackendUnavailableError
 _SONAME = "libdnnl.so.3"
 _CPU_ENGINE = 1
 _UNIMPLEMENTED = 3
-_AVX2 = 0b111
+_AVX2, _AVX512_BF16 = 0x7, 0xE7
+_CPU_INFO = Path("/proc/cpuinfo")
 
 # Each returns a status. The arguments are p for a pointer, i for an int, f for a float and z for a size_t.
 _ARGUMENT_TYPES = {"p": c_void_p, "i": c_int, "f": c_float, "z": c_size_t}
@@ -130,12 +131,22 @@ def library() -> Library:
         remedy = 'Install libgomp 9 or later (libgomp1 on Debian), and oneDNN with pip install ".[onednn]"'
         raise _unavailable(f"{error}. {remedy}") from error
     try:
-        loaded = Library(ctypes.CDLL(next(_installed_copies(), _SONAME)), openmp)
+        dll = ctypes.CDLL(next(_installed_copies(), _SONAME))
+        _keep_off_amx(dll)
+        loaded = Library(dll, openmp)
     except (OSError, AttributeError, StatusError) as error:
         raise _unavailable(f'{error}. Install oneDNN with pip install ".[onednn]"') from error
     if loaded.dll.dnnl_get_effective_cpu_isa() & _AVX2 != _AVX2:
         raise _unavailable("exact results need AVX2, which this CPU lacks or ONEDNN_MAX_CPU_ISA rules out")
     return loaded
+
+
+def _keep_off_amx(dll: ctypes.CDLL) -> None:
+    """Several of oneDNN's paths need a workaround to be right, and this one has not been checked."""
+    chosen = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA")
+    with suppress(OSError):
+        if not chosen and "amx_int8" in _CPU_INFO.read_text().split():
+            dll.dnnl_set_max_cpu_isa(_AVX512_BF16)
 
 
 def _installed_copies() -> Iterator[str]:

@@ -1,3 +1,6 @@
+from importlib import import_module
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -6,6 +9,8 @@ from quantkit.backends.onednn.accumulator import exact_terms
 from quantkit.backends.operators import AvgPool, Fc
 from quantkit.backends.samples.sampler import Case, Sampler, window
 from tests.backends.onednn import sweep
+
+library = import_module("quantkit.backends.onednn.library")  # The package's own `library` is a function.
 
 
 def test_every_layer_is_exact_and_none_runs_on_reference_code(onednn):
@@ -29,6 +34,18 @@ def test_so_it_is_on_older_instruction_sets(onednn, child, isa):
 def test_the_probe_sees_saturation_without_vnni(onednn, child):
     source = "from quantkit.backends.onednn.weights import products_saturate; print(products_saturate())"
     assert child(source, ONEDNN_MAX_CPU_ISA="AVX2") == "True"
+
+
+@pytest.mark.parametrize(
+    ("flags", "setting", "caps"), [("amx_int8", "", [0xE7]), ("amx_int8", "ALL", []), ("avx_vnni", "", [])]
+)
+def test_amx_is_used_only_on_request(flags, setting, caps, tmp_path, monkeypatch):
+    (tmp_path / "cpuinfo").write_text(f"flags : avx2 {flags}\n")
+    monkeypatch.setattr(library, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", setting)
+    found = []
+    library._keep_off_amx(SimpleNamespace(dnnl_set_max_cpu_isa=found.append))
+    assert found == caps
 
 
 def test_huge_accumulators_are_split_into_exact_parts():
