@@ -51,6 +51,11 @@ ops:
   pointwise: {function: [cast, where, fill_nan, add, subtract, multiply, equal, not_equal, less, less_equal]}
   take: {}
   cumsum: {}
+  block_fc: {weights: [int4, uint4, int8, uint8], weight_zero_point: *flag, block_size: number, blocks: [single, whole, short]}
+  sinusoid: {function: [sin, cos]}
+  rotary: {}
+  causal_attention: {cached: *flag, masked: *flag}
+  cache_append: {}
 
 # The ops that have cells for other types than `dtypes`.
 op_dtypes:
@@ -72,6 +77,11 @@ op_dtypes:
   pointwise: *exact
   take: *exact
   cumsum: &indices [int32, int64]
+  block_fc: *real
+  sinusoid: *real
+  rotary: *real
+  causal_attention: *real
+  cache_append: *real
 
 backends:
   reference: {device: cpu, summary: plain NumPy; the oracle for the others}
@@ -124,6 +134,18 @@ kernels:
   - {id: reference.pointwise, op: pointwise, dtypes: *exact}
   - {id: reference.take, op: take, dtypes: *exact}
   - {id: reference.cumsum, op: cumsum, dtypes: *indices}
+  - id: reference.block_fc
+    <<: &block_fc
+      op: block_fc
+      dtypes: *real
+      tolerance: 1.0e-6
+      note: quantizes its input on the fly, to int8 with a scale for each 32 features of a row
+      where:
+        block_size: {min: 16, reason: "the kernels take 32 features at a time, and would mostly multiply padding"}
+  - {id: reference.sinusoid, op: sinusoid, dtypes: *real, tolerance: 3.0e-7}
+  - {id: reference.rotary, op: rotary, dtypes: *real, tolerance: 2.0e-7}
+  - {id: reference.causal_attention, op: causal_attention, dtypes: *real, tolerance: 2.0e-6}
+  - {id: reference.cache_append, op: cache_append, dtypes: *real}
 
   - id: native.depthwise
     op: conv
@@ -193,6 +215,11 @@ kernels:
   - {id: native.pointwise, op: pointwise, dtypes: *exact, isas: [portable]}
   - {id: native.take, op: take, dtypes: *exact, isas: [portable]}
   - {id: native.cumsum, op: cumsum, dtypes: *indices, isas: [portable]}
+  - {id: native.block_fc, <<: *block_fc, isas: [amx, avx512_vnni, avx_vnni, avx512, avx2, neon_dot, portable]}
+  - {id: native.sinusoid, op: sinusoid, dtypes: *real, isas: [portable], tolerance: 3.0e-7}
+  - {id: native.rotary, op: rotary, dtypes: *real, isas: [portable], tolerance: 2.0e-7}
+  - {id: native.causal_attention, op: causal_attention, dtypes: *real, isas: *loop_isas, tolerance: 2.0e-6}
+  - {id: native.cache_append, op: cache_append, dtypes: *real, isas: [portable]}
 
   - id: onednn.conv
     op: conv
@@ -285,12 +312,19 @@ kernels:
   - {id: cuda.layer_norm, op: layer_norm, dtypes: *real, tolerance: 2.0e-6}
   - {id: cuda.rms_norm, op: rms_norm, dtypes: *real, tolerance: 2.0e-6}
   - {id: cuda.gate, op: gate, dtypes: *real_to_any, tolerance: 1.0e-4}
+  - {id: cuda.activation, op: activation, dtypes: *real, tolerance: 5.0e-7}
   - {id: cuda.arithmetic, op: arithmetic, dtypes: *real, tolerance: 6.0e-8}
   - {id: cuda.reduce, op: reduce, dtypes: *real}
   - {id: cuda.from_shapes, op: from_shapes, dtypes: *exact}
   - {id: cuda.pointwise, op: pointwise, dtypes: *exact}
   - {id: cuda.take, op: take, dtypes: *exact}
   - {id: cuda.cumsum, op: cumsum, dtypes: *indices}
+  - {id: cuda.block_fc.mma, <<: *block_fc, requires: [sm_75]}
+  - {id: cuda.block_fc.dp4a, <<: *block_fc}
+  - {id: cuda.sinusoid, op: sinusoid, dtypes: *real, tolerance: 3.0e-7}
+  - {id: cuda.rotary, op: rotary, dtypes: *real, tolerance: 2.0e-7}
+  - {id: cuda.causal_attention, op: causal_attention, dtypes: *real, tolerance: 2.0e-6}
+  - {id: cuda.cache_append, op: cache_append, dtypes: *real}
 
 # Every cell without a kernel, and why.
 gaps:
@@ -335,8 +369,13 @@ gaps:
   - {backend: onednn, op: pointwise, dtypes: *exact, reason: *no_masks}
   - {backend: onednn, op: take, dtypes: *exact, reason: *no_primitive}
   - {backend: onednn, op: cumsum, dtypes: *indices, reason: *no_primitive}
+  - backend: onednn
+    op: block_fc
+    dtypes: *real
+    reason: oneDNN 3.2 has neither 4-bit weights nor a scale for each block of features
+  - {backend: onednn, op: [sinusoid, rotary, cache_append], dtypes: *real, reason: *no_primitive}
+  - {backend: onednn, op: causal_attention, dtypes: *real, reason: *other_order}
   - {backend: cuda, op: attention, dtypes: [uint16, int16, float32], reason: *fused_on_tensor_cores}
-  - {backend: cuda, op: activation, dtypes: *real, reason: the CUDA kernels apply only hard-swish and GELU to floats}
   - {backend: cuda, op: group_norm, dtypes: *real, reason: the CUDA kernels normalize only along the last axis}
 
 # Limits on shapes. Only a run shows that one is broken, and it then falls back to the float engine.
@@ -348,6 +387,9 @@ limits:
   broadcast:
     ops: [conv, conv_transpose, fc, layer_norm, rms_norm, gate, activation]
     reason: a fused residual, scale or bias may not broadcast the result to a larger shape
+  own_keys:
+    ops: [causal_attention]
+    reason: causal_attention takes a key and a value of each query's size for it, and broadcasts no mask
   resized_axes: {ops: [resize], reason: resize keeps the batch and the channels as they are}
   integer_depth:
     ops: [matmul, attention]
@@ -387,6 +429,15 @@ targets:
         op: fc
         dtypes: *both
         where: {residual: *unfused, gate: *ungated, accumulator_bound: *fits_int32}
+      - id: onnxruntime.MatMulNBits
+        op: block_fc
+        dtypes: *real
+        where:
+          block_size: {in: [16, 32, 64, 128, 256], reason: "ONNX Runtime has kernels for blocks of 16, 32, 64, 128 and 256"}
+      - id: onnxruntime.MatMulNBits.per_filter
+        op: block_fc
+        dtypes: *real
+        where: {blocks: {in: [single], reason: otherwise a filter must have one scale}}
       - {id: onnxruntime.QLinearMatMul, op: matmul, dtypes: [uint8]}
       - {id: onnxruntime.QLinearMul, op: mul, dtypes: *both, where: {output: *quantized}}
       - {id: onnxruntime.Gather, op: gather, dtypes: *both}
@@ -419,6 +470,7 @@ targets:
     default_gap: quantkit has no QDQ pattern for it that OpenVINO runs in int8
     rules:
       modes: [static, weight_only]
+      filters_first: true  # Or it expands a tied output layer to float.
       activations: &uint8 [uint8]  # With int8, release 2026.5 gives wrong results after a Concat.
       reduce_range: *saturating
     kernels:
@@ -435,6 +487,18 @@ targets:
         dtypes: *uint8
         where: {<<: *openvino_conv, spatial_dims: {max: 2, reason: OpenVINO 2026.5 pads some grouped 3-D convolutions wrongly}}
       - {id: openvino.FullyConnected, op: fc, dtypes: *uint8, where: &sums {accumulator_bound: *fits_int32}}
+      - id: openvino.FullyConnected.compressed
+        op: block_fc
+        dtypes: *real
+        where:
+          blocks: {in: [single, whole], reason: OpenVINO refuses a file with a short last block}
+          block_size: {multiple_of: 8, reason: "OpenVINO 2026.5 expands the smallest blocks to float, and misreads odd ones"}
+      - id: openvino.FullyConnected.per_filter
+        op: block_fc
+        dtypes: *real
+        where:
+          blocks: {in: [single], reason: otherwise a filter must have one scale}
+          weights: {in: [int8], reason: only int8 is tested with one scale for a filter}
       - {id: openvino.Gather, op: gather, dtypes: *int8}  # The table's type.
       - {id: openvino.StridedSlice, op: slice, dtypes: *uint8}
       - id: openvino.Interpolate

@@ -79,8 +79,9 @@ class Segment:
 class Program(Protocol):
     """A prepared segment, safe to call from many threads at once.
 
-    Inputs have any strides, may be read-only, are never empty unless they only lend their shapes, and are
-    left as they are. Outputs have the strides that suit the backend, and no later call changes them. A CPU
+    Inputs have any strides, may be read-only, and are left as they are. They are never empty, unless they
+    only lend their shapes or the op's `may_be_empty` names them.
+    Outputs have the strides that suit the backend, and no later call changes them. A CPU
     kernel that writes an output takes its memory from `empty`, through which the tests put guard
     bytes round it.
     """
@@ -91,8 +92,12 @@ class Program(Protocol):
 class DeviceProgram(Program, Protocol):
     """The program of a GPU backend. Each input may be on either side, and the outputs are on the device."""
 
-    def run_to_host(self, inputs: Sequence[Array]) -> list[NDArray[Any]]:
-        """The same outputs as NumPy arrays, with no wait between computing and copying them."""
+    def run_to_host(self, inputs: Sequence[Array], into: Mapping[int, Array] | None = None) -> list[Array]:
+        """The same outputs as NumPy arrays, with no wait between computing and copying them.
+
+        Only a backend with `cache_append` gets `into`: by their index, outputs that are written to these
+        device arrays instead, which have no gaps.
+        """
 
 
 class Backend(ABC):
@@ -128,6 +133,13 @@ class Backend(ABC):
     def copy(self, array: Array) -> Array:
         """A row-major copy, on the same device."""
         return array.copy(order="C")
+
+    def zeros(self, shape: Shape, dtype: Any) -> Array:
+        return self.to_device(np.zeros(shape, dtype))
+
+    def assign(self, target: Array, source: Array) -> None:
+        """Copies a host or device array into one of this backend's."""
+        target[...] = self.to_device(source)
 
 
 def device_of(array: Any) -> str:

@@ -141,4 +141,15 @@ def remove_rows(monkeypatch):
 def unequalized(monkeypatch):
     """Turns equalization off, so that features of unlike size ruin a model."""
     steps = import_module("quantkit.quantizer.equalization.steps")
-    monkeypatch.setattr(steps, "find_groups", lambda graph, placement: steps.Groups())
+    monkeypatch.setattr(steps, "find_groups", lambda *_: steps.Groups())
+
+
+@pytest.fixture
+def arena_sizes(monkeypatch):
+    """What native programs allocate from now on. In a shared pool, an earlier test's arena could serve."""
+    from quantkit.backends.native import _core, arenas, program
+
+    sizes, memory = [], _core.Memory
+    monkeypatch.setattr(_core, "Memory", lambda size: sizes.append(size) or memory(size))
+    monkeypatch.setattr(program, "shared_pool", arenas.ArenaPool)
+    return sizes

@@ -16,6 +16,7 @@ from quantkit.backends.cuda.planner import Planner
 from quantkit.backends.cuda.program import CudaProgram
 from quantkit.backends.cuda.registry import KERNELS, Kernel
 from quantkit.backends.interface import Array, Backend, Call, Segment, blame, device_of
+from quantkit.backends.operators import Shape
 from quantkit.backends.planning.strided import inverse, order_of
 from quantkit.backends.planning.views import View
 from quantkit.errors import QuantkitError
@@ -66,6 +67,16 @@ class CudaBackend(Backend):
     def copy(self, array: Array) -> Array:
         with self._working("copy an array"):
             return array.copy(order="C")
+
+    def zeros(self, shape: Shape, dtype: Any) -> Array:
+        with self._working("allocate an array"):
+            array = self.device.allocate(shape, dtype)
+            array[...] = 0
+            return array
+
+    def assign(self, target: Array, source: Array) -> None:
+        with self._working("copy an array"):
+            target[...] = self.to_device(source)
 
     def _prepare(self, call: Call) -> Step:
         if isinstance(call.op, View):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from quantkit.backends.cuda.device import Device, Entry
 from quantkit.backends.cuda.plan import Launch
@@ -13,6 +13,8 @@ from quantkit.backends.cuda.walk import Operand, Walk, innermost_size, walk
 from quantkit.backends.operators import Shape
 from quantkit.backends.planning.copies import Copier
 
+T = TypeVar("T")
+
 
 class CopyArguments(NamedTuple):
     walk: Walk
@@ -20,19 +22,27 @@ class CopyArguments(NamedTuple):
     x: Operand
 
 
-WIDTHS = {1: "bytes", 4: "words", 8: "longs"}
+WIDTHS = {1: "bytes", 2: "shorts", 4: "words", 8: "longs"}
 COPY = {
     size: Entry("elementwise.cu", f"copy_{name}", CopyArguments, starts_early=True)
     for size, name in WIDTHS.items()
 }
-COPY_WIDE = Entry("wide.cu", "copy_wide", CopyArguments)
 COPY_FEW_BYTES = COPY[1]._replace(name="copy_few_bytes")
 _FEW = 4
 
 
 class Builder(Copier[Tensor]):
-    def __init__(self) -> None:
+    """The calls of one plan share `made`."""
+
+    def __init__(self, made: dict[Hashable, Any]) -> None:
         self.launches: list[Launch] = []
+        self._made = made
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` computes, unless an earlier call of the plan has done the same."""
+        if key not in self._made:
+            self._made[key] = make()
+        return cast(T, self._made[key])
 
     def map(self, entry: Entry, out: Tensor, inputs: Sequence[Tensor], *settings: object) -> Tensor:
         """Launches an elementwise kernel, whose inputs are broadcast to `out`."""
@@ -46,7 +56,7 @@ class Builder(Copier[Tensor]):
                 COPY_FEW_BYTES, [target, source], (), _FEW, Fraction(1, COPY_FEW_BYTES.threads)
             )
             return target
-        return self.map(COPY_WIDE if source.itemsize == 2 else COPY[source.itemsize], target, [source])
+        return self.map(COPY[source.itemsize], target, [source])
 
 
 Step = Callable[[Builder, Sequence[Tensor], Shape], Tensor]

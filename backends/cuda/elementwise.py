@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from quantkit.backends.cuda.tensors import Tensor
 from quantkit.backends.cuda.walk import Operand, Walk
 from quantkit.backends.encoding import Encoding
 from quantkit.backends.operators import Shape
+from quantkit.backends.planning.strided import item_size
 
 
 class RequantizeArguments(NamedTuple):
@@ -101,15 +102,32 @@ class GateArguments(NamedTuple):
     encoder: Encoder
 
 
-LOOKUP = {size: Entry("elementwise.cu", f"lookup_{WIDTHS[size]}", LookupArguments) for size in (1, 4)}
+class ActivationArguments(NamedTuple):
+    walk: Walk
+    out: Operand
+    x: Operand
+    alpha: Operand
+    beta: float
+    function: int
+
+
+def _by_size(name: str, arguments: type, *sizes: int, starts_early: bool = False) -> dict[int, Entry]:
+    return {
+        size: Entry("elementwise.cu", f"{name}_{WIDTHS[size]}", arguments, starts_early=starts_early)
+        for size in sizes
+    }
+
+
+LOOKUP = _by_size("lookup", LookupArguments, 1, 4)
 REQUANTIZE = Entry("elementwise.cu", "requantize", RequantizeArguments)
 ADD = Entry("elementwise.cu", "add", AddArguments)
 MUL = Entry("elementwise.cu", "mul", MulArguments)
-QUANTIZE = Entry("elementwise.cu", "quantize", QuantizeArguments, starts_early=True)
-DEQUANTIZE = Entry("elementwise.cu", "dequantize", DequantizeArguments)
-COMPARE = Entry("elementwise.cu", "compare", CompareArguments)
-ARITHMETIC = Entry("elementwise.cu", "arithmetic", ArithmeticArguments)
+QUANTIZE = _by_size("quantize", QuantizeArguments, 1, 2, starts_early=True)
+DEQUANTIZE = _by_size("dequantize", DequantizeArguments, 1, 2)
+COMPARE = _by_size("compare", CompareArguments, 1, 2)
+ARITHMETIC = Entry("elementwise.cu", "arithmetic", ArithmeticArguments, starts_early=True)
 GATE = Entry("elementwise.cu", "gate", GateArguments)
+ACTIVATION = Entry("elementwise.cu", "activation", ActivationArguments, starts_early=True)
 
 FUNCTIONS = ("add", "subtract", "multiply", "divide", "minimum", "maximum", "absolute", "rint", "sqrt")
 
@@ -175,13 +193,18 @@ def gate(device: Device, op: ops.Gated) -> Step:
     return _with_tables(GATE, op, tables, op.axis, Curve.of(op.gate), Encoder.of(op.out))
 
 
+def activation(device: Device, op: ops.FloatActivation) -> Step:
+    function = ops.ACTIVATIONS.index(op.function)
+    return _with_tables(ACTIVATION, op, [constant(device, op.alpha)], op.axis, op.beta, function)
+
+
 def _step(entry: Entry, op: ops.Op, *settings: object) -> Step:
     return _with_tables(entry, op, (), None, *settings)
 
 
-def _converting(device: Device, entry: Entry, op: ops.Converting, *settings: object) -> Step:
+def _converting(device: Device, entries: Mapping[int, Entry], op: ops.Converting, *settings: object) -> Step:
     tables = [constant(device, table) for table in (op.encoding.scale, op.encoding.zero_point)]
-    return _with_tables(entry, op, tables, op.encoding.axis, *settings)
+    return _with_tables(entries[item_size(op.dtype)], op, tables, op.encoding.axis, *settings)
 
 
 def _with_tables(

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import NamedTuple
 
 from quantkit.backends import operators as ops
 from quantkit.backends.cuda.builder import Builder, Step
 from quantkit.backends.cuda.device import Device, Entry
-from quantkit.backends.cuda.plan import Alarm, Launch, constant
+from quantkit.backends.cuda.plan import Alarm, constant
 from quantkit.backends.cuda.tensors import Tensor
-from quantkit.backends.cuda.walk import Operand, Walk, walk
+from quantkit.backends.cuda.walk import Operand, Walk, by_values
 from quantkit.backends.operators import Shape
 from quantkit.backends.operators.masks import ELEMENTS, POINTWISE
 from quantkit.backends.planning.masks import (
@@ -75,7 +74,7 @@ def pointwise(device: Device, op: ops.Pointwise) -> Step:
     def step(builder: Builder, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
         operands = without_repeats([*[inputs[0]] * (3 - len(inputs)), *inputs], shape)
         out = Tensor.new(op.out_dtype, operands[0].shape)
-        builder.launches += _by_values(APPLY, [out, *operands], *settings)
+        builder.launches += by_values(APPLY, [out, *operands], *settings)
         return out.broadcast(shape)
 
     return step
@@ -87,7 +86,7 @@ def take(device: Device, op: ops.Take, error: Callable[[], Exception] | None = N
         row = x.shape[op.axis], x.strides[op.axis]
         rows, indices = take_operands(op, x.narrow(op.axis, 0, 1), indices, shape)
         settings = *row, x.itemsize, indices.dtype == "int64", alarm.flag
-        picks = _by_values(TAKE, [out, _starts(rows), indices], *settings)
+        picks = by_values(TAKE, [out, _starts(rows), indices], *settings)
         builder.launches += (launch._replace(alarm=alarm) for launch in picks)
         return out
 
@@ -99,7 +98,7 @@ def cumsum(device: Device, op: ops.CumSum) -> Step:
         out = Tensor.new(op.dtype, shape)
         rows = [with_axis_last(x, op.axis) for x in (out, inputs[0])]
         settings = shape[op.axis], *(x.strides[-1] for x in rows), out.itemsize
-        builder.launches += _by_values(CUMSUM, [*map(_starts, rows)], *settings)
+        builder.launches += by_values(CUMSUM, [*map(_starts, rows)], *settings)
         return out
 
     return step
@@ -107,7 +106,3 @@ def cumsum(device: Device, op: ops.CumSum) -> Step:
 
 def _starts(rows: Tensor) -> Tensor:
     return rows.view(rows.shape[:-1], rows.strides[:-1])
-
-
-def _by_values(entry: Entry, tensors: Sequence[Tensor], *settings: object) -> list[Launch]:
-    return walk(entry, tensors, settings, run=1, blocks_per_run=Fraction(1, entry.threads))

@@ -35,21 +35,24 @@ class Packed(NamedTuple):
 def pack_gemm(op: Weighted, window: Window, groups: int) -> Packed:
     """Weights as [steps][columns][64], where the depth runs over window positions and then channels."""
     weights, positions = _int8_terms(op, window)
-    weights = _pad(
+    weights = pad_to_multiple(
         _merge_groups(weights.reshape(groups, -1, *weights.shape[1:])), axis=3, multiple=NARROW_TAP
     )
     groups, outputs, _, inputs = weights.shape
     tap_bytes = _tap_bytes(inputs)
 
-    matrix = _pad(_pad(weights.reshape(groups, outputs, -1), 1, COLUMN_MULTIPLE), 2, STEP_BYTES)
+    matrix = pad_to_multiple(
+        pad_to_multiple(weights.reshape(groups, outputs, -1), 1, COLUMN_MULTIPLE), 2, STEP_BYTES
+    )
     steps = matrix.shape[2] // STEP_BYTES
     channels = np.arange(0, inputs, tap_bytes)
     taps = np.column_stack([np.repeat(positions, len(channels), axis=0), np.tile(channels, len(positions))])
     # Surplus taps meet zero weights. The kernel looks one step ahead.
-    taps = _pad(taps, 0, (steps + 1) * STEP_BYTES // tap_bytes)
+    taps = pad_to_multiple(taps, 0, (steps + 1) * STEP_BYTES // tap_bytes)
 
     per_column = [
-        _pad(values.reshape(groups, outputs), 1, COLUMN_MULTIPLE).ravel() for values in _epilogue(op, weights)
+        pad_to_multiple(values.reshape(groups, outputs), 1, COLUMN_MULTIPLE).ravel()
+        for values in _epilogue(op, weights)
     ]
     by_step = matrix.reshape(-1, steps, STEP_BYTES).swapaxes(0, 1)
     return Packed(by_step, taps, per_column, groups, inputs, tap_bytes)
@@ -58,9 +61,9 @@ def pack_gemm(op: Weighted, window: Window, groups: int) -> Packed:
 def pack_depthwise(op: Conv) -> Packed:
     """Weights as [steps][channels][4], with four taps to a step."""
     weights, positions = _int8_terms(op, op.window)
-    matrix = _pad(_pad(weights[:, :, 0], 0, NARROW_TAP), 1, 4)
-    taps = _pad(_pad(positions, 0, 4), 1, 4)
-    per_column = [_pad(values, 0, NARROW_TAP) for values in _epilogue(op, weights)]
+    matrix = pad_to_multiple(pad_to_multiple(weights[:, :, 0], 0, NARROW_TAP), 1, 4)
+    taps = pad_to_multiple(pad_to_multiple(positions, 0, 4), 1, 4)
+    per_column = [pad_to_multiple(values, 0, NARROW_TAP) for values in _epilogue(op, weights)]
     by_step = matrix.reshape(len(matrix), -1, 4).swapaxes(0, 1)
     return Packed(by_step, taps, per_column, 1, len(matrix), _tap_bytes(len(matrix)))
 
@@ -103,6 +106,6 @@ def _tap_bytes(channels: int) -> int:
     return NARROW_TAP if channels % WIDE_TAP else WIDE_TAP
 
 
-def _pad(array: NDArray[Any], axis: int, multiple: int) -> NDArray[Any]:
+def pad_to_multiple(array: NDArray[Any], axis: int, multiple: int) -> NDArray[Any]:
     widths = [(0, -size % multiple if index == axis else 0) for index, size in enumerate(array.shape)]
     return np.pad(array, widths)

@@ -46,7 +46,7 @@ class Port:
     def __init__(self, index: int, tensor: Tensor, address: Tensor) -> None:
         self.index, self.tensor, self.address = index, tensor, address
         self.dtype, self.nbytes = np.dtype(tensor.dtype), tensor.size * tensor.itemsize
-        self.order = tensor.order
+        self.order, self.is_borrowed = tensor.order, tensor.buffer.address is not None
         self.stored_shape = tensor.transpose(self.order).shape
         self.axes = None if self.order == tuple(range(tensor.rank)) else inverse(self.order)
         """What turns the stored array into the tensor, if they differ."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,13 +14,16 @@ from quantkit.backends.cuda.plan import Launch, Plan, constant
 from quantkit.backends.cuda.tensors import Tensor
 from quantkit.backends.cuda.transfer import Transfers
 from quantkit.backends.interface import Call, Segment, blame
-from quantkit.backends.operators import Shape
+from quantkit.backends.operators import CausalAttention, Shape
 from quantkit.backends.planning.batching import is_samplewise
 from quantkit.backends.planning.strided import order_of
 from quantkit.errors import DataError
 
 Layout = tuple[Shape, tuple[int, ...], np.dtype[Any]]
 """The shape, strides and type of an input."""
+
+Target = tuple[int, tuple[int, ...]]
+"""The index of an output, and the strides of the caller's array for it."""
 
 
 class Planner:
@@ -30,6 +33,7 @@ class Planner:
         self._device, self._segment, self._steps = device, segment.without_weights(), steps
         self._constants = {name: constant(device, values) for name, values in segment.constants.items()}
         self._finite: set[str] = set()
+        self.caches = _caches(segment)
 
     def refuse_non_finite(self, names: Collection[str]) -> set[str]:
         reads = (
@@ -54,20 +58,25 @@ class Planner:
             return False
         return all(part[name] == (n, *whole[name][1:]) for n, part in parts.items() for name in whole)
 
-    def plan(self, layouts: Sequence[Layout]) -> Plan:
+    def plan(self, layouts: Sequence[Layout], borrowed: Collection[int], targets: Sequence[Target]) -> Plan:
+        """`borrowed` are those of the `caches` that are on the card."""
         segment, device = self._segment, self._device
         shapes = segment.shapes([shape for shape, _, _ in layouts])
+        transfers = Transfers(device, len(segment.inputs) + len(segment.outputs))
         tensors, unread = dict(self._constants), {}
         for index, (name, (shape, strides, dtype)) in enumerate(zip(segment.inputs, layouts, strict=True)):
             if name not in tensors:
-                tensors[name] = Tensor.new(dtype.name, shape, order_of(shape, strides))
-                unread[name] = index
+                x = tensors[name] = Tensor.new(dtype.name, shape, order_of(shape, strides))
+                if x.size and index in borrowed and x.is_contiguous_along(-1) and name not in self._finite:
+                    tensors[name] = transfers.borrow(index, x)
+                elif x.size:
+                    unread[name] = index
 
-        transfers = Transfers(device, len(unread) + len(segment.outputs))
-        launches = [(segment.calls[0], transfers.fetch)]
+        orders = {index: order_of(shapes[segment.outputs[index]], strides) for index, strides in targets}
+        launches, made = [(segment.calls[0], transfers.fetch)], dict[Hashable, Any]()
         with device.working():
             for call, step in zip(segment.calls, self._steps, strict=True):
-                with _building(call, launches) as builder:
+                with _building(call, launches, Builder(made)) as builder:
                     for name in call.inputs[: len(call.op.in_dtypes)]:
                         if name in unread:
                             finite = name in self._finite
@@ -78,13 +87,23 @@ class Planner:
                     tensors[call.output] = out
                     if call.output in segment.outputs:
                         index = segment.outputs.index(call.output)
-                        builder.launches.append(transfers.outward(index, builder.arrange(out, out.order)))
+                        dense = builder.arrange(out, orders.get(index, out.order))
+                        builder.launches.append(transfers.outward(index, dense))
         return Plan(launches, transfers.inputs, sorted(transfers.outputs, key=lambda port: port.index))
 
 
+def _caches(segment: Segment) -> list[int]:
+    """The inputs that only attention reads, as earlier keys or values."""
+    cached, others = set[str](), set[str]()
+    for call in segment.calls:
+        for at, name in enumerate(call.inputs[: len(call.op.in_dtypes)]):
+            is_cache = isinstance(call.op, CausalAttention) and call.op.cached and at in (3, 4)
+            (cached if is_cache else others).add(name)
+    return [index for index, name in enumerate(segment.inputs) if name in cached and name not in others]
+
+
 @contextmanager
-def _building(call: Call, launches: list[tuple[Call, Launch]]) -> Iterator[Builder]:
-    builder = Builder()
+def _building(call: Call, launches: list[tuple[Call, Launch]], builder: Builder) -> Iterator[Builder]:
     with blame(call, "cuda"):
         try:
             yield builder

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.backends.cuda.device import Device, kernel_error
+from quantkit.backends.cuda.plan import Plan
 from quantkit.backends.cuda.planner import Planner
 from quantkit.backends.cuda.workspace import Workspace
 from quantkit.backends.interface import Allocator, Array
@@ -30,10 +31,10 @@ class CudaProgram:
         self._idle: list[Workspace] = []
 
     def __call__(self, inputs: Sequence[Array], empty: Allocator = np.empty) -> list[Array]:
-        return self._run([inputs], to_host=False)
+        return self._run([inputs], {}, to_host=False)
 
-    def run_to_host(self, inputs: Sequence[Array]) -> list[NDArray[Any]]:
-        return self._run(self._split(inputs), to_host=True)
+    def run_to_host(self, inputs: Sequence[Array], into: Mapping[int, Array] | None = None) -> list[Array]:
+        return self._run([inputs] if into else self._split(inputs), into or {}, to_host=True)
 
     def refuse_non_finite(self, names: Collection[str]) -> set[str]:
         """From now on, raises `DataError` for NaN or infinity in these inputs. Returns those it can check."""
@@ -51,21 +52,21 @@ class CudaProgram:
             return [inputs]
         return [[x[start : start + size] for x in inputs] for start in range(0, samples, size)]
 
-    def _run(self, parts: Sequence[Sequence[Array]], to_host: bool) -> list[Array]:
+    def _run(self, parts: Sequence[Sequence[Array]], into: Mapping[int, Array], to_host: bool) -> list[Array]:
         taken: list[Workspace] = []
         try:
             with self._device.selected:
                 try:
                     for inputs in parts:
-                        plan = self._plan_for(tuple([(x.shape, x.strides, x.dtype) for x in inputs]))
+                        plan = self._plan(inputs, into)
                         taken.append(self._take_workspace())
-                        taken[-1].start(plan, inputs, to_host)
+                        taken[-1].start(plan, inputs, into, to_host)
                 finally:
                     _wait_for(taken)
             if not to_host:
                 return taken[0].finish()
             pieces = zip(*[workspace.finish() for workspace in taken], strict=True)
-            return [np.concatenate(same) if len(same) > 1 else same[0].copy(order="K") for same in pieces]
+            return [into[index] if index in into else _joined(same) for index, same in enumerate(pieces)]
         except QuantkitError:
             raise
         except Exception as error:
@@ -73,11 +74,22 @@ class CudaProgram:
         finally:
             self._idle += reversed(taken)
 
+    def _plan(self, inputs: Sequence[Array], into: Mapping[int, Array]) -> Plan:
+        return self._plan_for(
+            tuple([(x.shape, x.strides, x.dtype) for x in inputs]),
+            tuple([index for index in self._planner.caches if not isinstance(inputs[index], np.ndarray)]),
+            tuple([(index, x.strides) for index, x in into.items()]),
+        )
+
     def _take_workspace(self) -> Workspace:
         try:
             return self._idle.pop()
         except IndexError:
             return Workspace(self._device, self._threads)
+
+
+def _joined(pieces: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    return np.concatenate(pieces) if len(pieces) > 1 else pieces[0].copy(order="K")
 
 
 def _wait_for(workspaces: Sequence[Workspace]) -> None:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from quantkit.backends.cuda import (
     attention,
+    block_fc,
+    decoding,
     elementwise,
     masks,
     matmul,
@@ -18,7 +20,7 @@ from quantkit.backends.cuda import (
     transfer,
     weighted,
 )
-from quantkit.backends.cuda.builder import COPY, COPY_FEW_BYTES, COPY_WIDE, Prepare, Step
+from quantkit.backends.cuda.builder import COPY, COPY_FEW_BYTES, Prepare, Step
 from quantkit.backends.cuda.device import Device, Entry
 from quantkit.backends.cuda.wide import elementwise as wide
 from quantkit.backends.cuda.wide import products, windows
@@ -59,7 +61,7 @@ def _rounding(prepare: Prepare, entry: Entry) -> Kernel:
     return Kernel(prepare, [entry]).or_wide(partial(wide.rounded, prepare), wide.RESCALE)
 
 
-COPIES = (*COPY.values(), COPY_FEW_BYTES, COPY_WIDE, transfer.FETCH, transfer.TRANSFER)
+COPIES = (*COPY.values(), COPY_FEW_BYTES, transfer.FETCH, transfer.TRANSFER)
 _MMA, _DP4A = _gemm(weighted.MMA), _gemm(weighted.DP4A)
 KERNELS = {
     "cuda.conv.depthwise": _layer(weighted.depthwise, weighted.DEPTHWISE.values()),
@@ -74,8 +76,8 @@ KERNELS = {
     "cuda.matmul.float": Kernel(partial(matmul.matmul, matmul.FLOAT), [matmul.FLOAT]),
     "cuda.matmul.wide": Kernel(products.matmul, [products.MATMUL, matmul.FLOAT, wide.RESCALE]),
     "cuda.attention.mma": Kernel(attention.attention, [attention.ATTENTION]),
-    "cuda.max_pool": Kernel(pooling.max_pool, pooling.MAX_POOL).or_wide(windows.pool, windows.POOL),
-    "cuda.avg_pool": Kernel(pooling.avg_pool, pooling.AVG_POOL).or_wide(windows.pool, windows.POOL),
+    "cuda.max_pool": Kernel(pooling.max_pool, pooling.MAX_POOL).or_wide(windows.max_pool, *windows.MAX_POOL),
+    "cuda.avg_pool": Kernel(pooling.avg_pool, pooling.AVG_POOL).or_wide(windows.avg_pool, *windows.AVG_POOL),
     "cuda.add": Kernel(elementwise.add, [elementwise.ADD]).or_wide(wide.add, wide.RESCALE),
     "cuda.mul": Kernel(elementwise.mul, [elementwise.MUL]).or_wide(wide.mul, wide.RESCALE),
     "cuda.lookup": Kernel(elementwise.lookup, elementwise.LOOKUP.values()).or_wide(wide.lookup, wide.LOOKUP),
@@ -85,27 +87,30 @@ KERNELS = {
     "cuda.slice": Kernel(movement.slice_, []),
     "cuda.copy": Kernel(movement.copy, []),
     "cuda.gather": Kernel(rows.gather, [rows.GATHER]).or_wide(wide.gather, masks.TAKE),
-    "cuda.quantize": Kernel(elementwise.quantize, [elementwise.QUANTIZE]).or_wide(
-        wide.convert, wide.QUANTIZE
-    ),
-    "cuda.dequantize": Kernel(elementwise.dequantize, [elementwise.DEQUANTIZE]).or_wide(
-        wide.convert, wide.DEQUANTIZE
-    ),
+    "cuda.quantize": Kernel(elementwise.quantize, elementwise.QUANTIZE.values()),
+    "cuda.dequantize": Kernel(elementwise.dequantize, elementwise.DEQUANTIZE.values()),
     "cuda.requantize": Kernel(elementwise.requantize, [elementwise.REQUANTIZE]).or_wide(
         wide.requantize, wide.RESCALE
     ),
-    "cuda.compare": Kernel(elementwise.compare, [elementwise.COMPARE]).or_wide(wide.convert, wide.COMPARE),
+    "cuda.compare": Kernel(elementwise.compare, elementwise.COMPARE.values()),
     "cuda.softmax": _rounding(rows.softmax, rows.SOFTMAX),
     "cuda.unnormalized_softmax": _rounding(rows.softmax, rows.SOFTMAX),
     "cuda.layer_norm": Kernel(rows.norm, [rows.LAYER_NORM]),
     "cuda.rms_norm": Kernel(rows.norm, [rows.RMS_NORM]),
     "cuda.gate": _rounding(elementwise.gate, elementwise.GATE),
+    "cuda.activation": Kernel(elementwise.activation, [elementwise.ACTIVATION]),
     "cuda.arithmetic": Kernel(elementwise.arithmetic, [elementwise.ARITHMETIC]),
     "cuda.reduce": Kernel(rows.reduce, [rows.REDUCE]),
     "cuda.from_shapes": Kernel(masks.from_shapes, []),
     "cuda.pointwise": Kernel(masks.pointwise, [masks.APPLY]),
     "cuda.take": Kernel(masks.take, [masks.TAKE]),
     "cuda.cumsum": Kernel(masks.cumsum, [masks.CUMSUM]),
+    "cuda.block_fc.mma": Kernel(partial(block_fc.block_fc, tensor_cores=True), block_fc.ENTRIES),
+    "cuda.block_fc.dp4a": Kernel(partial(block_fc.block_fc, tensor_cores=False), block_fc.GEMV.values()),
+    "cuda.sinusoid": Kernel(decoding.sinusoid, [decoding.SINUSOID]),
+    "cuda.rotary": Kernel(decoding.rotary, [decoding.ROTARY]),
+    "cuda.causal_attention": Kernel(decoding.causal_attention, decoding.ATTENTION),
+    "cuda.cache_append": Kernel(decoding.cache_append, []),
 }
 
 ENTRIES = tuple(dict.fromkeys([*COPIES, *(entry for kernel in KERNELS.values() for entry in kernel.entries)]))

@@ -1,4 +1,4 @@
-"""Launches of kernels/resize.cu."""
+"""Launches of kernels/resize.cuh."""
 
 from __future__ import annotations
 
@@ -20,13 +20,17 @@ _THREAD_CHANNELS = 16
 _ONLY_PLACE = np.zeros((1, 2), np.int32)
 
 
-class ResizeArguments(NamedTuple):
+class Resampling(NamedTuple):
     x: Tensor
     out: Tensor
     z_places: Tensor
     y_places: Tensor
     x_places: Tensor
     geometry: Geometry
+
+
+class ResizeArguments(NamedTuple):
+    images: Resampling
     decoder: Decoder
     encoder: Encoder
 
@@ -34,31 +38,27 @@ class ResizeArguments(NamedTuple):
 RESIZE = Entry("resize.cu", "resize", ResizeArguments)
 
 
-def resize_operands(
-    builder: Builder, device: Device, op: Resize, x: Tensor, shape: Shape
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Geometry]:
-    """The fields of `ResizeArguments` before its decoder."""
-    order = channels_last(len(shape))
-    tables = [np.column_stack([low, weight.view(np.int32)]) for low, _, weight in op.taps(x.shape, shape)]
-    along_z, along_y, along_x = (constant(device, table) for table in [_ONLY_PLACE] * (3 - op.rank) + tables)
-    axes = [Axis(size, 1, 1, 1, 0, 0, out) for size, out in zip(x.shape[2:], shape[2:], strict=True)]
-    geometry = Geometry.of(axes, batch=shape[0], channels=shape[1])
-    return (
-        builder.arrange(x, order),
-        Tensor.new(op.out_dtype, shape, order),
-        along_z,
-        along_y,
-        along_x,
-        geometry,
+def resize(device: Device, op: Resize) -> Step:
+    return resample(
+        RESIZE, device, op, _THREAD_CHANNELS, Decoder.of(op.x, op.out), Encoder.of(op.out, op.clip)
     )
 
 
-def resize(device: Device, op: Resize) -> Step:
+def resample(entry: Entry, device: Device, op: Resize, thread_channels: int, *coders: object) -> Step:
     def step(builder: Builder, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
-        operands = resize_operands(builder, device, op, inputs[0], shape)
-        arguments = ResizeArguments(*operands, Decoder.of(op.x, op.out), Encoder.of(op.out, op.clip))
-        threads = arguments.geometry.pixels * ceil_div(shape[1], _THREAD_CHANNELS)
-        builder.launches.append(Launch(RESIZE, ceil_div(threads, RESIZE.threads), arguments))
-        return arguments.out
+        x, order = inputs[0], channels_last(len(shape))
+        tables = [np.column_stack([low, weight.view(np.int32)]) for low, _, weight in op.taps(x.shape, shape)]
+        along_z, along_y, along_x = (
+            constant(device, table) for table in [_ONLY_PLACE] * (3 - op.rank) + tables
+        )
+        axes = [Axis(size, 1, 1, 1, 0, 0, out) for size, out in zip(x.shape[2:], shape[2:], strict=True)]
+        geometry, out = (
+            Geometry.of(axes, batch=shape[0], channels=shape[1]),
+            Tensor.new(op.out_dtype, shape, order),
+        )
+        images = Resampling(builder.arrange(x, order), out, along_z, along_y, along_x, geometry)
+        blocks = ceil_div(geometry.pixels * ceil_div(shape[1], thread_channels), entry.threads)
+        builder.launches.append(Launch(entry, blocks, entry.arguments(images, *coders)))
+        return out
 
     return step

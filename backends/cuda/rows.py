@@ -17,7 +17,6 @@ from quantkit.backends.cuda.structs import Encoder, ceil_div, flip_of
 from quantkit.backends.cuda.tensors import Tensor
 from quantkit.backends.cuda.walk import Operand, Walk, walk
 from quantkit.backends.operators import Shape
-from quantkit.backends.planning.strided import row_major
 
 _ROW_LANES, _WARP_LANES = 16, 32
 _LONGEST_REDUCTION = 1024
@@ -109,8 +108,7 @@ def norm(device: Device, op: ops.Norm) -> Step:
     entry = LAYER_NORM if shift else RMS_NORM
 
     def step(builder: Builder, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
-        out, (x,) = Tensor.new("float32", shape), inputs
-        x = x if x.is_contiguous_along(-1) else builder.arrange(x, row_major(x.rank))
+        out, x = Tensor.new("float32", shape), builder.with_dense_rows(inputs[0])
         builder.launches += _by_rows(entry, [out, x], shape[-1], gain, shift, op.epsilon, lanes=_WARP_LANES)
         return out
 

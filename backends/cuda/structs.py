@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from quantkit.backends.activation import CURVES, Activation
 from quantkit.backends.cuda.tensors import Tensor
-from quantkit.backends.encoding import NO_CLIP, Clip, Encoding
+from quantkit.backends.encoding import INTEGER_RANGES, NO_CLIP, Clip, Encoding
 from quantkit.backends.window import Axis
 
 POINTER = np.dtype(np.int64)
@@ -102,7 +102,8 @@ class Geometry(NamedTuple):
 
 
 def flip_of(dtype: str) -> int:
-    return 0x80 if dtype == "int8" else 0
+    """The top bit of a signed type."""
+    return -INTEGER_RANGES[dtype][0] if dtype in INTEGER_RANGES else 0
 
 
 def as_int32(bits: int) -> int:

@@ -29,11 +29,15 @@ class Memory(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """The array of a constant, or `size` bytes of a run's `memory`."""
+    """The array of a constant, or `size` bytes of a run's `memory`.
+
+    One with an `address` is a caller's array instead, and that word tells kernels where it is in each run.
+    """
 
     size: int = 0
     constant: Array | None = None
     memory: Memory = Memory.ARENA
+    address: Tensor | None = None
 
 
 @dataclass(frozen=True)

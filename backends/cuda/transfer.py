@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from quantkit.backends.cuda.device import Device, Entry
 from quantkit.backends.cuda.plan import Alarm, Launch, Port
 from quantkit.backends.cuda.structs import ceil_div
-from quantkit.backends.cuda.tensors import VECTOR_BYTES, Memory, Tensor
+from quantkit.backends.cuda.tensors import VECTOR_BYTES, Buffer, Memory, Tensor
 from quantkit.backends.interface import non_finite_input
 
 _THREAD_BYTES = 4 * VECTOR_BYTES
@@ -55,10 +56,20 @@ class Transfers:
     def outward(self, index: int, x: Tensor) -> Launch:
         return self._add(self.outputs, index, x, None)
 
-    def _add(self, ports: list[Port], index: int, x: Tensor, alarm: Alarm | None) -> Launch:
+    def borrow(self, index: int, x: Tensor) -> Tensor:
+        """An input that is read where the caller has it on the card, and never copied."""
+        pinned, theirs = self._next_words()
+        borrowed = replace(x, buffer=Buffer(address=theirs))
+        self.inputs.append(Port(index, borrowed, pinned))
+        return borrowed
+
+    def _next_words(self) -> tuple[Tensor, Tensor]:
         slot = len(self.inputs) + len(self.outputs)
-        ports.append(port := Port(index, x, self._pinned.narrow(0, slot, 1)))
-        theirs, flag = self._copy.narrow(0, slot, 1), alarm.flag if alarm else None
+        return self._pinned.narrow(0, slot, 1), self._copy.narrow(0, slot, 1)
+
+    def _add(self, ports: list[Port], index: int, x: Tensor, alarm: Alarm | None) -> Launch:
+        (pinned, theirs), flag = self._next_words(), alarm.flag if alarm else None
+        ports.append(port := Port(index, x, pinned))
         arguments = TransferArguments(theirs, x, flag, x.size, x.itemsize, outward=ports is self.outputs)
         blocks = min(ceil_div(port.nbytes, TRANSFER.threads * _THREAD_BYTES), self._most_blocks)
         return Launch(TRANSFER, blocks, arguments, alarm)

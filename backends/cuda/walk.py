@@ -57,6 +57,11 @@ def walk(
     return [Launch(entry, math.ceil(runs * blocks_per_run), arguments)]
 
 
+def by_values(entry: Entry, tensors: Sequence[Tensor], *settings: object) -> list[Launch]:
+    """A walk with a thread for each value."""
+    return walk(entry, tensors, settings, run=1, blocks_per_run=Fraction(1, entry.threads))
+
+
 def innermost_size(tensors: Sequence[Tensor]) -> int:
     """How many values a walk of these tensors finds in one line."""
     axes = _merge_axes([tensor.broadcast(tensors[0].shape) for tensor in tensors])

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from quantkit.backends.cuda.device import Device, Stream
 from quantkit.backends.cuda.plan import Plan, Port, Region
 from quantkit.backends.cuda.staging import send
-from quantkit.backends.cuda.tensors import Memory, Tensor
+from quantkit.backends.cuda.tensors import VECTOR_BYTES, Memory, Tensor
 from quantkit.backends.interface import Array, blame
 
 _GROWTH = 2
@@ -63,11 +63,11 @@ class Workspace:
         self._in_use: list[object] = []
         self._results: list[Array] = []
 
-    def start(self, plan: Plan, inputs: Sequence[Array], to_host: bool) -> None:
+    def start(self, plan: Plan, inputs: Sequence[Array], into: Mapping[int, Array], to_host: bool) -> None:
         device = self._device
         self._replay = replay = self._replays.get(plan) or self._capture(plan)
         # The caller's stream orders its device arrays. A run that has none is free to overlap with others.
-        on_host = to_host and all(isinstance(x, np.ndarray) for x in inputs)
+        on_host = to_host and not into and all(isinstance(x, np.ndarray) for x in inputs)
         self._stream = stream = self._own_stream if on_host else device.current_stream()
         self._in_use, self._results, words = [plan], [], replay.words
 
@@ -79,11 +79,15 @@ class Workspace:
                 words[word] = address
                 continue
             x = device.adopt(x) if port.axes is None else device.adopt(x).transpose(port.order)
-            if not x.flags.c_contiguous:
+            if not x.flags.c_contiguous or (port.is_borrowed and x.data.ptr % VECTOR_BYTES):
                 self._in_use.append(x := x.copy(order="C"))
             words[word] = x.data.ptr
 
         for port, word in replay.outputs:
+            if port.index in into:
+                self._results.append(into[port.index])
+                words[word] = into[port.index].data.ptr
+                continue
             if to_host:
                 result: Array = self._pinned(port, outward=True).view(port.dtype).reshape(port.stored_shape)
                 words[word] = result.ctypes.data

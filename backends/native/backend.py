@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from functools import cache
 
 from quantkit.backends.cores import available_cores
 from quantkit.backends.interface import Backend, Segment
@@ -24,13 +25,15 @@ _ALLOWED = {
     "neon_i8mm": {"portable", "neon_dot", "neon_i8mm"},
 }
 _MATRIX_ISAS = ("amx", "neon_i8mm")
-_UNPROVEN = ("amx", "neon_dot", "neon_i8mm")
+_UNPROVEN = ("neon_dot", "neon_i8mm")
 """Those that are compiled and emulated, but have not run on their hardware."""
 _VERDICTS: dict[str, bool] = {}
 
 _MATRIX_FAMILIES = ("conv", "conv_transpose", "fc", "matmul", "attention")
-_COPY_FAMILIES = ("pad", "slice")  # Made of the planner's own copies, which always take the best there is.
-_MASK_FAMILIES = ("from_shapes", "pointwise", "take", "cumsum")  # Too little work for vectors to matter.
+# Made of the planner's own copies, which always take the best there is.
+_COPY_FAMILIES = ("pad", "slice", "cache_append")
+# Too little work for vectors to matter.
+_SMALL_FAMILIES = ("from_shapes", "pointwise", "take", "cumsum", "sinusoid", "rotary")
 # AVX-VNNI adds only a dot product to AVX2, and plain loops have no use for it.
 _LOOP_ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "neon_dot")
 
@@ -40,9 +43,11 @@ def _isas_of(family: str) -> Iterable[str]:
         return _ALLOWED
     if family == "winograd":  # Elsewhere, products of 16 bits cost four times those of 8.
         return "avx2", "avx512", "avx_vnni", "avx512_vnni"
+    if family == "block_fc":
+        return _ALLOWED.keys() - {"neon_i8mm"}
     if family == "depthwise":
         return _ALLOWED.keys() - _MATRIX_ISAS
-    return ("portable",) if family in _COPY_FAMILIES + _MASK_FAMILIES else _LOOP_ISAS
+    return ("portable",) if family in _COPY_FAMILIES + _SMALL_FAMILIES else _LOOP_ISAS
 
 
 def _offered() -> frozenset[str]:
@@ -52,11 +57,23 @@ def _offered() -> frozenset[str]:
     return found
 
 
+@cache
+def _may_use_amx() -> bool:
+    if not (granted := _core.request_tiles()):
+        warn(
+            "Linux refuses this process the use of AMX, so slower kernels take its place. The usual cause is "
+            "a small sigaltstack. Enlarge it, or set QUANTKIT_MAX_ISA=avx512_vnni to do without."
+        )
+    return granted
+
+
 class NativeBackend(Backend):
     name = "native"
 
     def features(self) -> frozenset[str]:
         found = _offered()
+        if "amx" in found and not _may_use_amx():
+            found -= {"amx"}
         for isa in _UNPROVEN:
             if isa in found and not self._passes(isa):
                 found = frozenset(other for other in found if isa not in _ALLOWED[other])

@@ -197,6 +197,8 @@ def _packed_size(call: Call) -> int:
     op = call.op
     if isinstance(op, ops.Weighted):
         return (op.weights.size // op.out_channels + 128) * (op.out_channels + 16)
+    if isinstance(op, ops.BlockFc):
+        return 40 * len(op.groups) * (len(op.weights.T) + 32)
     return op.table.nbytes if isinstance(op, ops.Gather) else 0
 
 

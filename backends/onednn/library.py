@@ -142,7 +142,7 @@ def library() -> Library:
 
 
 def _keep_off_amx(dll: ctypes.CDLL) -> None:
-    """Several of oneDNN's paths need a workaround to be right, and this one has not been checked."""
+    """oneDNN 3.2's AMX kernels miscompute some dilated convolutions, and write out of bounds in others."""
     chosen = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA")
     with suppress(OSError):
         if not chosen and "amx_int8" in _CPU_INFO.read_text().split():

@@ -21,6 +21,8 @@ from quantkit.backends.operators.base import (
     broadcast_shapes,
     normalize_axis,
 )
+from quantkit.backends.operators.blocks import BLOCK_WEIGHTS, BlockFc
+from quantkit.backends.operators.decoding import CacheAppend, CausalAttention, Rotary, Sinusoid
 from quantkit.backends.operators.elementwise import (
     RELATIONS,
     Add,
@@ -58,6 +60,7 @@ from quantkit.backends.operators.weighted import Conv, ConvTranspose, Fc, Weight
 __all__ = [
     "ACTIVATIONS",
     "BINARY",
+    "BLOCK_WEIGHTS",
     "LEAST_MAGNITUDE",
     "PAD_MODES",
     "PROBABILITY_STEPS",
@@ -68,6 +71,9 @@ __all__ = [
     "Arithmetic",
     "Attention",
     "AvgPool",
+    "BlockFc",
+    "CacheAppend",
+    "CausalAttention",
     "Compare",
     "Concat",
     "Conv",
@@ -102,9 +108,11 @@ __all__ = [
     "Rescaling",
     "Resize",
     "RmsNorm",
+    "Rotary",
     "Shape",
     "ShapeLimitError",
     "ShapeRule",
+    "Sinusoid",
     "Slice",
     "Softmax",
     "Take",

@@ -49,6 +49,11 @@ class Op(ABC):
         return (self.dtype,)
 
     @property
+    def may_be_empty(self) -> tuple[int, ...]:
+        """Which of those may have no values, as a cache has none at first."""
+        return ()
+
+    @property
     @abstractmethod
     def out_dtype(self) -> str: ...
 

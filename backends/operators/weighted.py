@@ -73,6 +73,11 @@ class Weighted(Rescaling):
         positive, negative = self._weight_sums
         return positive + negative
 
+    @property
+    def weight_sum(self) -> int:
+        """The largest magnitude of a channel's sum of weights of one sign."""
+        return int(np.abs(self._weight_sums).max())
+
     @cached_property
     def largest_accumulator(self) -> int:
         """The largest magnitude that any input can give the accumulator, bias included."""
@@ -142,7 +147,7 @@ class Windowed(Weighted, Spatial):
         return super().facts() | {
             "spatial_dims": self.window.rank,
             "grouping": self.grouping,
-            "weight_sum": int(np.abs(self._weight_sums).max()),
+            "weight_sum": self.weight_sum,
             "in_channels": self.weights.shape[1],
             "window": "3x3" if slides == ((3, 3), (1, 1), (1, 1)) else "other",
         }

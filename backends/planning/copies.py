@@ -22,12 +22,29 @@ class Copier(ABC, Generic[T]):
     def copy(self, source: T, target: T) -> T:
         """Adds a step that copies `source` into `target`, which it returns."""
 
+    def with_dense_rows(self, x: T) -> T:
+        return x if x.is_contiguous_along(-1) else self.arrange(x, row_major(x.rank))
+
     def arrange(self, x: T, order: Order) -> T:
         """`x` without gaps and in this order, copied only if it must be."""
         return x.dense(order) or self.copy(x, x.new(x.dtype, x.shape, order))
 
     def reshape(self, x: T, shape: Shape) -> T:
         return (x if x.has_view(shape) else self.arrange(x, row_major(x.rank))).reshape(shape)
+
+
+def split_heads(x: T, heads: int) -> T:
+    """(batch, tokens, heads * size) as a view of shape (batch, heads, tokens, size)."""
+    (batch, tokens, width), (by_sample, by_token, by_value) = x.shape, x.strides
+    size = width // heads
+    return x.view((batch, heads, tokens, size), (by_sample, size * by_value, by_token, by_value))
+
+
+def appending_copies(cache: T, new: T, out: T) -> Iterator[tuple[T, T]]:
+    """The source and target of each copy of a `cache_append`."""
+    if past := cache.shape[2]:
+        yield cache, out.narrow(2, 0, past)
+    yield split_heads(new, out.shape[1]), out.narrow(2, past, new.shape[1])
 
 
 def padding_copies(op: Pad, x: T, out: T, value: T | None) -> Iterator[tuple[T, T]]:

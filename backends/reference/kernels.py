@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from quantkit.backends import operators as ops
 from quantkit.backends.encoding import INTEGER_RANGES, Encoding
-from quantkit.backends.reference import float_ops, masks
+from quantkit.backends.reference import decoding, float_ops, masks
 from quantkit.backends.reference.arithmetic import Floats, centered, fma, store
 from quantkit.backends.window import Axis, Window
 
@@ -213,6 +213,7 @@ _FUNCTIONS: tuple[Callable[..., Tensor], ...] = (
     float_ops.gate, float_ops.arithmetic, float_ops.reduce,
     float_ops.activation, float_ops.group_norm,
     masks.from_shapes, masks.pointwise, masks.take, masks.cumsum,
+    decoding.block_fc, decoding.sinusoid, decoding.rotary, decoding.causal_attention, decoding.cache_append,
 )  # fmt: skip
 KERNELS = {function.__name__.rstrip("_"): function for function in _FUNCTIONS}
 

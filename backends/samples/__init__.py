@@ -7,6 +7,7 @@ from functools import cache
 from quantkit.backends.encoding import WIDE
 from quantkit.backends.samples import (
     attention,
+    decoding,
     elementwise,
     float_ops,
     masks,
@@ -52,6 +53,11 @@ _GENERATORS = {
     "pointwise": masks.pointwise,
     "take": masks.take,
     "cumsum": masks.cumsum,
+    "block_fc": decoding.block_fc,
+    "sinusoid": decoding.sinusoid,
+    "rotary": decoding.rotary,
+    "causal_attention": decoding.causal_attention,
+    "cache_append": decoding.cache_append,
 }
 
 

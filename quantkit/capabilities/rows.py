@@ -66,6 +66,8 @@ class KernelRow:
     limits: tuple[Limit, ...] = ()
     nodes: tuple[str, ...] = ()
     """The ONNX op types that a target runs one by one, each between its own DQs and Q."""
+    note: str = ""
+    """What a user should know of its arithmetic."""
 
     @property
     def backend(self) -> str:
@@ -121,6 +123,8 @@ class FileRules:
     """Where Q and DQ go: where integer ops need them, or "everywhere" that the runtime has a row."""
     bare_integers: bool = True
     """Whether a node other than a DQ may read an 8-bit constant."""
+    filters_first: bool = False
+    """Whether weight-only matrices with a scale for each filter are transposed only after their DQ."""
     second_operand: str | None = None
     """The type of the second of two activations that a MatMul reads, if it is always the same."""
     min_opset: int = 13

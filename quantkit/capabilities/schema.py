@@ -128,7 +128,8 @@ def _kernels(row: structure.Kernel, tables: Tables, owners: Collection[str]) -> 
     requires = frozenset(row.get("requires", []))
     limits = tuple(limit for limit in tables.limits.values() if limit.applies(op, backend))
     kernel = KernelRow(row["id"], op, dtypes, requires, conditions, max_error, reason, tolerance, limits)
-    kernel = replace(kernel, nodes=tuple(cast("structure.TargetKernel", row).get("nodes", ())))
+    nodes = tuple(cast("structure.TargetKernel", row).get("nodes", ()))
+    kernel = replace(kernel, nodes=nodes, note=row.get("note", ""))
     if "isas" not in row:
         yield kernel
     for isa in row.get("isas", []):

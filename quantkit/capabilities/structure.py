@@ -38,6 +38,7 @@ class Kernel(TypedDict):
     max_error: NotRequired[Annotated[int, Field(ge=0)]]
     reason: NotRequired[Text]
     tolerance: NotRequired[Annotated[float, Field(ge=0)]]
+    note: NotRequired[Text]
 
 
 class Gap(TypedDict):
@@ -84,6 +85,7 @@ class Rules(TypedDict, total=False):
     bias: Literal["int32", "float32"]
     placement: Literal["needed", "everywhere"]
     bare_integers: bool
+    filters_first: bool
     second_operand: Literal["uint8"]
     min_opset: Literal[13, 21]
     max_opset: Annotated[int, Field(ge=13)]

@@ -53,3 +53,8 @@ def test_ops_state_the_facts_that_the_matrix_declares(op):
     assert {frozenset(stated) for stated in facts} == {frozenset(declared)}
     for name, domain in declared.items():
         assert domain is None or {stated[name] for stated in facts} == set(domain)
+
+
+def test_four_bit_samples_need_no_model_to_be_loaded_first(python):
+    source = "from quantkit.backends.samples import cases; print(cases('block_fc', 'float32')[0].op.bits)"
+    assert python(source) == "4"

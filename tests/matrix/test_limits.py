@@ -42,7 +42,15 @@ def integer_depth():
     return product((1, depth), (depth, 2))
 
 
+def own_keys():
+    b = Builder(opset=23)
+    queries, keys = b.round(b.input([1, None, 8])), b.input([1, None, 8], "y")
+    y = b.node("Attention", queries, keys, keys, is_causal=1, q_num_heads=2, kv_num_heads=2)
+    return b.model(y), {"x": normal(1, 2, 8), "y": normal(1, 5, 8)}
+
+
 BREACHES = {
+    "own_keys": own_keys,
     "empty": empty,
     "rank": lambda: product((3, 4), (4,)),
     "broadcast": broadcast,

@@ -39,9 +39,9 @@ def steps(x, encoding):
     return np.fmin(np.fmax(x / encoding.scale + encoding.zero_point, limits.min), limits.max)
 
 
-def exactly(kind, *inputs, **attributes):
+def exactly(kind, *inputs, opset=21, **attributes):
     """One node in ONNX Runtime, on inputs of their own types."""
-    b = Builder(opset=21)
+    b = Builder(opset=opset)
     node = b.node(kind, *(np.array(x, order="C") for x in inputs), **attributes)
     return literal_run(b.model(node), {})[node]
 
@@ -218,6 +218,47 @@ def pointwise(op, *operands):
     return ~result if op.function == "not_equal" else result
 
 
+def block_fc(op, x):
+    """Each input is quantized by the rule; a tie falls alike only if its product is a float32."""
+    inputs = np.empty(x.shape)
+    for group in op.groups:
+        part = x[..., group]
+        largest = np.abs(part).max(-1, keepdims=True).clip(min=2.0**-100)
+        inputs[..., group] = np.rint(part * (127 / largest)) * largest.astype(np.float64) / 127
+    by_feature = np.arange(len(op.weights)) // op.block_size
+    zero_points = 0 if op.zero_points is None else op.zero_points.astype(int)[by_feature]
+    return np.where(np.isfinite(x).all(-1, keepdims=True), 1, np.inf) * (
+        np.nan_to_num(inputs) @ ((op.weights.astype(int) - zero_points) * op.scales[by_feature])
+    )
+
+
+def rotary(op, x, *angles):
+    pairs = angles[0].shape[-1]
+    angles = (np.broadcast_to(each, (*x.shape[:2], pairs)) for each in angles)
+    attributes = {
+        "num_heads": op.heads,
+        "interleaved": int(op.interleaved),
+        "rotary_embedding_dim": 2 * pairs,
+    }
+    return exactly("RotaryEmbedding", x, *angles, opset=23, **attributes).astype(np.float64)
+
+
+def by_head(x, heads):
+    return np.stack(np.split(x, heads, axis=2), axis=1)
+
+
+def causal_attention(op, queries, keys, values, *rest):
+    keys, values = by_head(keys, op.kv_heads), by_head(values, op.kv_heads)
+    if op.cached:
+        keys, values = np.concatenate([rest[0], keys], 2), np.concatenate([rest[1], values], 2)
+    keys, values = (x.astype(np.float64).repeat(op.heads // op.kv_heads, 1) for x in (keys, values))
+    tokens, total = queries.shape[1], keys.shape[2]
+    seen = np.tri(tokens, total, total - tokens, bool) & (rest[-1][:, None, None] if op.masked else True)
+    scores = np.where(seen, by_head(queries, op.heads) @ keys.swapaxes(2, 3) * op.scale, -np.inf)
+    terms = np.where(seen[..., None], special.softmax(scores, -1)[..., None] * values[:, :, None], 0)
+    return np.concatenate(list(terms.sum(3).swapaxes(0, 1)), axis=2)
+
+
 # Ops that round nothing, or round as ONNX does, and so must give these very values.
 EXACT = {
     "max_pool": lambda op, x: pool("MaxPool", op, x),
@@ -232,6 +273,7 @@ EXACT = {
     "from_shapes": lambda op, *measured: op.rule(tuple(x.shape for x in measured)),
     "pointwise": pointwise,
     "take": lambda op, *inputs: exactly("GatherElements" if op.elements else "Gather", *inputs, axis=op.axis),
+    "cache_append": lambda op, cache, new: exactly("Concat", cache, by_head(new, op.heads), axis=2),
     "cumsum": lambda op, x: exactly("CumSum", x, op.axis),
     "reduce": lambda op, x: np.take_along_axis(x, getattr(x, f"arg{op.function[:3]}")(-1, keepdims=True), -1),
 }
@@ -254,6 +296,12 @@ MEANINGS = {
     "unnormalized_softmax": unnormalized_softmax,
     "layer_norm": layer_norm,
     "rms_norm": rms_norm,
+    "block_fc": block_fc,
+    "sinusoid": lambda op, x: getattr(np, op.function)(
+        np.where(abs(x) <= 2**31, x.astype(np.float64), np.nan)
+    ),
+    "rotary": rotary,
+    "causal_attention": causal_attention,
     "group_norm": group_norm,
     "activation": activation,
     "gate": lambda op, x: gate(

@@ -2,6 +2,7 @@
 // kernels broadcast, transpose, and write into a slice of a concatenation. A thread takes a run along the
 // innermost axis: 16 bytes of the widest operand, in one transaction where that operand is dense.
 #include "activation.cuh"
+#include "exp.cuh"
 #include "ptx.cuh"
 #include "walk.cuh"
 
@@ -24,6 +25,7 @@ void copy(const CopyArguments& args) {
 
 extern "C" __global__ void copy_bytes(CopyArguments args) { copy<u8, kByteRun>(args); }
 extern "C" __global__ void copy_few_bytes(CopyArguments args) { copy<u8, 4>(args); }  // As of an RGB pixel.
+extern "C" __global__ void copy_shorts(CopyArguments args) { copy<u16, 8>(args); }
 extern "C" __global__ void copy_words(CopyArguments args) { copy<u32, kFloatRun>(args); }
 extern "C" __global__ void copy_longs(CopyArguments args) { copy<i64, 2>(args); }
 
@@ -118,17 +120,21 @@ struct QuantizeArguments {
   Encoder encoder;
 };
 
-extern "C" __global__ void quantize(QuantizeArguments args) {
+template <class Stored>
+void quantize(const QuantizeArguments& args) {
   await_previous_kernel();
   if (thread_in_grid() >= args.walk.runs) return;
   const Cursor<kFloatRun> cursor(args.walk);
   const auto x = cursor.read<float>(args.x), scale = cursor.read<float>(args.scale);
   const auto zero_point = cursor.read<int>(args.zero_point);
-  Run<u8, kFloatRun> bytes;
+  Run<Stored, kFloatRun> stored;
   for (int i = 0; i < kFloatRun; ++i)
-    bytes.at[i] = args.encoder.round(x.at[i] / scale.at[i], zero_point.at[i]);
-  cursor.write(args.out, bytes);
+    stored.at[i] = args.encoder.round<Stored>(x.at[i] / scale.at[i], zero_point.at[i]);
+  cursor.write(args.out, stored);
 }
+
+extern "C" __global__ void quantize_bytes(QuantizeArguments args) { quantize<u8>(args); }
+extern "C" __global__ void quantize_shorts(QuantizeArguments args) { quantize<u16>(args); }
 
 struct DequantizeArguments {
   Walk walk;
@@ -139,9 +145,9 @@ struct DequantizeArguments {
   int flip;
 };
 
-template <class Arguments>
+template <class Stored, class Arguments>
 Run<float, kFloatRun> float_values(const Cursor<kFloatRun>& cursor, const Arguments& args) {
-  const auto x = cursor.read<u8>(args.x);
+  const auto x = cursor.read<Stored>(args.x);
   const auto scale = cursor.read<float>(args.scale);
   const auto zero_point = cursor.read<int>(args.zero_point);
   Run<float, kFloatRun> v;
@@ -150,11 +156,15 @@ Run<float, kFloatRun> float_values(const Cursor<kFloatRun>& cursor, const Argume
   return v;
 }
 
-extern "C" __global__ void dequantize(DequantizeArguments args) {
+template <class Stored>
+void dequantize(const DequantizeArguments& args) {
   if (thread_in_grid() >= args.walk.runs) return;
   const Cursor<kFloatRun> cursor(args.walk);
-  cursor.write(args.out, float_values(cursor, args));
+  cursor.write(args.out, float_values<Stored>(cursor, args));
 }
+
+extern "C" __global__ void dequantize_bytes(DequantizeArguments args) { dequantize<u8>(args); }
+extern "C" __global__ void dequantize_shorts(DequantizeArguments args) { dequantize<u16>(args); }
 
 struct CompareArguments {
   Walk walk;
@@ -167,10 +177,11 @@ struct CompareArguments {
   int answers;  // One bit for each outcome, from the lowest: less, equal, greater, unordered.
 };
 
-extern "C" __global__ void compare(CompareArguments args) {
+template <class Stored>
+void compare(const CompareArguments& args) {
   if (thread_in_grid() >= args.walk.runs) return;
   const Cursor<kFloatRun> cursor(args.walk);
-  const auto x = float_values(cursor, args), y = cursor.read<float>(args.y);
+  const auto x = float_values<Stored>(cursor, args), y = cursor.read<float>(args.y);
   Run<u8, kFloatRun> truth;
   for (int i = 0; i < kFloatRun; ++i) {
     const int outcome = x.at[i] < y.at[i] ? 0 : x.at[i] == y.at[i] ? 1 : x.at[i] > y.at[i] ? 2 : 3;
@@ -178,6 +189,9 @@ extern "C" __global__ void compare(CompareArguments args) {
   }
   cursor.write(args.out, truth);
 }
+
+extern "C" __global__ void compare_bytes(CompareArguments args) { compare<u8>(args); }
+extern "C" __global__ void compare_shorts(CompareArguments args) { compare<u16>(args); }
 
 struct ArithmeticArguments {
   Walk walk;
@@ -212,6 +226,7 @@ inline float calculate(int function, float x, float y) {
 }
 
 extern "C" __global__ void arithmetic(ArithmeticArguments args) {
+  await_previous_kernel();
   if (thread_in_grid() >= args.walk.runs) return;
   const Cursor<kFloatRun> cursor(args.walk);
   auto x = cursor.read<float>(args.x);
@@ -236,4 +251,65 @@ extern "C" __global__ void gate(GateArguments args) {
   auto v = cursor.read<float>(args.x);
   args.curve.apply(v, cursor.read<float>(args.gain), cursor.read<float>(args.shift));
   cursor.write(args.out, args.encoder, v);
+}
+
+struct ActivationArguments {
+  Walk walk;
+  Operand out;
+  Operand x;
+  Operand alpha;
+  float beta;
+  int function;
+};
+
+inline float sigmoid(float x) {
+  const float power = polynomial_exp(-fabsf(x));
+  return (x < 0 ? power : 1.0f) / (1 + power);
+}
+
+inline float hyperbolic_tangent(float x) {
+  const float drop = polynomial_expm1(-2 * fabsf(x));
+  return copysignf(drop / (2 + drop), x);
+}
+
+// log(1 + e) is 2 atanh(e / (2 + e)), whose series converges fast.
+inline float softplus(float x) {
+  const float power = polynomial_exp(-fabsf(x)), t = power / (2 + power);
+  float series = 2.0f / 13;
+#pragma unroll
+  for (int odd = 11; odd > 0; odd -= 2) series = fmaf(series, t * t, 2.0f / odd);
+  return fmaf(t, series, greater(x, 0));
+}
+
+// The cases are in the order of ACTIVATIONS in operators/float_ops.py.
+inline float activate(int function, float x, float alpha, float beta) {
+  switch (function) {
+    case 0:
+      return sigmoid(x);
+    case 1:
+      return x * sigmoid(alpha * x);
+    case 2:
+      return hyperbolic_tangent(x);
+    case 3:
+      return lesser(greater(alpha * x + beta, 0), 1);
+    case 4:
+      return x < 0 ? alpha * x : x;
+    case 5:
+      return beta * (x < 0 ? alpha * polynomial_expm1(x) : x);
+    case 6:
+      return softplus(x);
+    default:
+      return x * hyperbolic_tangent(softplus(x));
+  }
+}
+
+extern "C" __global__ void activation(ActivationArguments args) {
+  await_previous_kernel();
+  if (thread_in_grid() >= args.walk.runs) return;
+  const Cursor<kFloatRun> cursor(args.walk);
+  auto x = cursor.read<float>(args.x);
+  const auto alpha = cursor.read<float>(args.alpha);
+#pragma unroll
+  for (int i = 0; i < kFloatRun; ++i) x.at[i] = activate(args.function, x.at[i], alpha.at[i], args.beta);
+  cursor.write(args.out, x);
 }

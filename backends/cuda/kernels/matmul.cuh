@@ -27,14 +27,15 @@ struct MatmulBlock {
   const int first_column = blockIdx.x % across * kMatmulSize;
   const Cursor<1> matrix;
 
-  explicit MatmulBlock(const MatmulArguments& args)
+  template <class Arguments>
+  explicit MatmulBlock(const Arguments& args)
       : across(ceil_div(args.columns.lines, kMatmulSize)),
         down(ceil_div(args.rows.lines, kMatmulSize)),
         matrix(args.walk, blockIdx.x / across / down) {}
 
   // `row` and `column` count within the tile.
-  template <int N>
-  void write(const MatmulArguments& args, int row, int column, Run<float, N> products) const {
+  template <class Arguments, int N>
+  void write(const Arguments& args, int row, int column, Run<float, N> products) const {
     const int left = args.columns.lines - first_column - column;
     if (first_row + row >= args.rows.lines || left <= 0) return;
     for (float& product : products.at) product *= args.multiplier;

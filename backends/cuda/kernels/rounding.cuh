@@ -20,6 +20,9 @@ struct Decoder {
   int value(u8 stored) const { return (stored ^ flip) - flip; }
   float centered(u8 stored) const { return static_cast<float>(value(stored) - zero_point); }
   float rescaled(u8 stored) const { return centered(stored) * multiplier; }
+  float rescaled(u16 stored) const {
+    return static_cast<float>((stored ^ flip) - flip - zero_point) * multiplier;
+  }
   float added_to(float v, u8 stored) const { return fmaf(centered(stored), multiplier, v); }
 
   // A byte in the lowest bits of kRounder is that much larger a float, which again spares the conversion.
@@ -52,7 +55,10 @@ struct Encoder {
     return __float_as_int(fminf(fmaxf(v, low - zero), high - zero) + kRounder);
   }
 
-  u8 round(float v, int zero) const { return static_cast<u8>(rounded_bits(v, zero) + zero); }
+  template <class Stored = u8>
+  Stored round(float v, int zero) const {
+    return static_cast<Stored>(rounded_bits(v, zero) + zero);
+  }
 
   // Four bytes are summed into a word. As uint8 none is negative, so none borrows from the next.
   template <int N>

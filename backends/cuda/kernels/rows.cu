@@ -1,10 +1,9 @@
 // Ops over the last axis. Sixteen threads share a row, because the rule sums a row in sixteen running totals.
 // A row is read once for each pass over it, from L1 after the first, so its length has no limit.
 #include "exp.cuh"
+#include "fold.cuh"
 #include "ptx.cuh"
 #include "walk.cuh"
-
-constexpr int kRowLanes = 16;
 
 template <class T>
 struct Spaced {
@@ -27,15 +26,9 @@ class Row {
     return {cursor_.address<const T>(operand), stride};
   }
 
-  // Combines value(0), value(1) and so on, in the rule's order. Every lane gets the result.
   template <class Combine, class Value>
   float fold(float neutral, Combine combine, Value value) const {
-    float total = neutral;
-#pragma unroll 16
-    for (int i = lane() % kRowLanes; i < length_; i += kRowLanes) total = combine(total, value(i));
-    for (int half = kRowLanes / 2; half > 0; half /= 2)
-      total = combine(total, __shfl_xor_sync(~0u, total, half));
-    return total;
+    return fold_row(lane(), length_, neutral, combine, value);
   }
 
   template <class Value>

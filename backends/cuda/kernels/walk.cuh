@@ -53,9 +53,12 @@ class Cursor {
     store(address<T>(operand), run, count_, operand.strides[0]);
   }
 
-  void write(const Operand& operand, const Encoder& encoder, const Run<float, N>& v) const {
+  template <class AnyEncoder>
+  void write(const Operand& operand, const AnyEncoder& encoder, const Run<float, N>& v) const {
     encoder.write(operand.data, offset(operand), v, count_, operand.strides[0]);
   }
+
+  int count() const { return count_; }  // To the end of the axis.
 
   int offset(const Operand& operand) const {
     int total = 0;

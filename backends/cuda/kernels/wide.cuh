@@ -4,8 +4,6 @@
 
 #include "walk.cuh"
 
-using u16 = unsigned short;
-
 constexpr int kWideRun = 8;
 using WideCursor = Cursor<kWideRun>;
 using Reals = Run<float, kWideRun>;
@@ -23,23 +21,30 @@ struct WideDecoder {
     return value(size == 1 ? static_cast<const u8*>(data)[offset] : static_cast<const u16*>(data)[offset]);
   }
 
-  Run<int, kWideRun> values(const WideCursor& cursor, const Operand& x) const {
-    return size == 1 ? values(cursor.read<u8>(x)) : values(cursor.read<u16>(x));
+  // Reads as `load` does.
+  template <int N>
+  Run<int, N> values(const void* data, int offset, int count, int stride = 1) const {
+    const auto widened = [&](const auto* first) {
+      const auto stored = load<N>(first + offset, count, stride);
+      Run<int, N> v;
+      for (int i = 0; i < N; ++i) v.at[i] = value(stored.at[i]);
+      return v;
+    };
+    return size == 1 ? widened(static_cast<const u8*>(data)) : widened(static_cast<const u16*>(data));
   }
 
-  template <class T>
-  Run<int, kWideRun> values(const Run<T, kWideRun>& stored) const {
-    Run<int, kWideRun> v;
-    for (int i = 0; i < kWideRun; ++i) v.at[i] = value(stored.at[i]);
+  Run<int, kWideRun> values(const WideCursor& cursor, const Operand& x) const {
+    return values<kWideRun>(x.data, cursor.offset(x), cursor.count(), x.strides[0]);
+  }
+
+  Reals centered(const Run<int, kWideRun>& stored) const {
+    Reals v;
+    for (int i = 0; i < kWideRun; ++i) v.at[i] = static_cast<float>(stored.at[i] - zero_point);
     return v;
   }
 
   Reals centered(const WideCursor& cursor, const Operand& x) const {
-    if (size == 4) return cursor.read<float>(x);
-    const auto stored = values(cursor, x);
-    Reals v;
-    for (int i = 0; i < kWideRun; ++i) v.at[i] = static_cast<float>(stored.at[i] - zero_point);
-    return v;
+    return size == 4 ? cursor.read<float>(x) : centered(values(cursor, x));
   }
 };
 
@@ -48,17 +53,11 @@ struct WideEncoder {
   int wide;
   Encoder encoder;
 
-  u16 round(float v, int zero) const { return static_cast<u16>(encoder.rounded_bits(v, zero) + zero); }
-
-  void write(void* out, int offset, float v) const {
-    if (!wide) return encoder.write(out, offset, v);
-    static_cast<u16*>(out)[offset] = round(v, encoder.zero_point);
-  }
-
-  void write(const WideCursor& cursor, const Operand& out, const Reals& v) const {
-    if (!wide) return cursor.write(out, encoder, v);
-    Run<u16, kWideRun> stored;
-    for (int i = 0; i < kWideRun; ++i) stored.at[i] = round(v.at[i], encoder.zero_point);
-    cursor.write(out, stored);
+  template <int N>
+  void write(void* out, int offset, const Run<float, N>& v, int count, int stride = 1) const {
+    if (!wide) return encoder.write(out, offset, v, count, stride);
+    Run<u16, N> stored;
+    for (int i = 0; i < N; ++i) stored.at[i] = encoder.round<u16>(v.at[i], encoder.zero_point);
+    store(static_cast<u16*>(out) + offset, stored, count, stride);
   }
 };

@@ -12,7 +12,7 @@ from quantkit.backends import operators as ops
 from quantkit.backends.cuda import masks
 from quantkit.backends.cuda.builder import Builder, Prepare, Step
 from quantkit.backends.cuda.device import Device, Entry
-from quantkit.backends.cuda.elementwise import ANSWERS, along_axis, laid_out_like
+from quantkit.backends.cuda.elementwise import laid_out_like
 from quantkit.backends.cuda.plan import constant
 from quantkit.backends.cuda.tensors import Tensor
 from quantkit.backends.cuda.walk import Operand, Walk
@@ -34,27 +34,6 @@ class RescaleArguments(NamedTuple):
     encoder: WideEncoder
 
 
-class ConversionArguments(NamedTuple):
-    walk: Walk
-    out: Operand
-    x: Operand
-    scale: Operand
-    zero_point: Operand
-    decoder: WideDecoder
-    encoder: WideEncoder
-
-
-class WideCompareArguments(NamedTuple):
-    walk: Walk
-    out: Operand
-    x: Operand
-    scale: Operand
-    zero_point: Operand
-    y: Operand
-    decoder: WideDecoder
-    answers: int
-
-
 class WideLookupArguments(NamedTuple):
     walk: Walk
     out: Operand
@@ -64,10 +43,7 @@ class WideLookupArguments(NamedTuple):
     decoder: WideDecoder
 
 
-RESCALE = Entry("wide.cu", "rescale_wide", RescaleArguments)
-QUANTIZE = Entry("wide.cu", "quantize_wide", ConversionArguments)
-DEQUANTIZE = Entry("wide.cu", "dequantize_wide", ConversionArguments)
-COMPARE = Entry("wide.cu", "compare_wide", WideCompareArguments)
+RESCALE = Entry("wide.cu", "rescale_wide", RescaleArguments, starts_early=True)
 LOOKUP = Entry("wide.cu", "lookup_wide", WideLookupArguments)
 
 
@@ -94,22 +70,6 @@ def mul(device: Device, op: ops.Mul) -> Step:
 def requantize_into(builder: Builder, target: Tensor, x: Tensor, encoding: Encoding, out: Encoding) -> Tensor:
     decoder = WideDecoder.to(encoding, out)
     return by_runs(builder, RESCALE, target, [x, x], _REQUANTIZE, decoder, decoder, WideEncoder.of(out))
-
-
-def convert(device: Device, op: ops.Converting) -> Step:
-    tables = [constant(device, table) for table in (op.encoding.scale, op.encoding.zero_point)]
-    stored = Encoding.of(op.dtype, 1)
-    entry = (
-        COMPARE if isinstance(op, ops.Compare) else QUANTIZE if isinstance(op, ops.Quantize) else DEQUANTIZE
-    )
-    last = ANSWERS[op.relation] if isinstance(op, ops.Compare) else WideEncoder.of(stored)
-
-    def step(builder: Builder, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
-        (x, *others), out = inputs, laid_out_like(inputs, shape, op.out_dtype)
-        operands = [x, *along_axis(tables, x, op.encoding.axis), *others]
-        return by_runs(builder, entry, out, operands, WideDecoder.of(stored), last)
-
-    return step
 
 
 def lookup(device: Device, op: ops.Lookup) -> Step:

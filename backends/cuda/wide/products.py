@@ -59,13 +59,14 @@ class WideMatmulArguments(NamedTuple):
     rows: narrow.Lines
     columns: narrow.Lines
     depth: int
+    multiplier: float
+    encoder: WideEncoder
     x_decoder: WideDecoder
     y_decoder: WideDecoder
-    encoder: WideEncoder
 
 
-SPLIT = Entry("wide.cu", "split_bytes", SplitArguments)
-JOIN = Entry("wide.cu", "join_sums", JoinArguments)
+SPLIT = Entry("wide.cu", "split_bytes", SplitArguments, starts_early=True)
+JOIN = Entry("wide.cu", "join_sums", JoinArguments, starts_early=True)
 MATMUL = Entry("wide.cu", "matmul_wide", WideMatmulArguments)
 
 
@@ -138,5 +139,5 @@ def _sums_of_bytes(prepare: Prepare, device: Device, op: ops.Conv | ops.Fc) -> S
 def matmul(device: Device, op: ops.MatMul) -> Step:
     if op.x.is_float:
         return rounded(lambda device, op: narrow.matmul(narrow.FLOAT, device, op), device, op)
-    settings = WideDecoder.of(op.x, op.multiplier), WideDecoder.of(op.y), WideEncoder.of(op.out, op.clip)
+    settings = op.multiplier, WideEncoder.of(op.out, op.clip), WideDecoder.of(op.x), WideDecoder.of(op.y)
     return narrow.in_tiles(MATMUL, op, *settings)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from quantkit.backends.cuda.builder import Builder
 from quantkit.backends.cuda.device import Entry
-from quantkit.backends.cuda.structs import Encoder
+from quantkit.backends.cuda.structs import Encoder, flip_of
 from quantkit.backends.cuda.tensors import Tensor
 from quantkit.backends.cuda.walk import walk
-from quantkit.backends.encoding import INTEGER_RANGES, NO_CLIP, Clip, Encoding
+from quantkit.backends.encoding import NO_CLIP, Clip, Encoding
 from quantkit.backends.planning.strided import item_size
 
-_RUN = 8
+RUN = 8
 
 
 class WideDecoder(NamedTuple):
@@ -25,8 +25,9 @@ class WideDecoder(NamedTuple):
 
     @staticmethod
     def of(encoding: Encoding, multiplier: float = 1) -> WideDecoder:
-        flip = 0 if encoding.is_float else -INTEGER_RANGES[encoding.dtype][0]
-        return WideDecoder(item_size(encoding.dtype), flip, int(encoding.zero_point), multiplier)
+        return WideDecoder(
+            item_size(encoding.dtype), flip_of(encoding.dtype), int(encoding.zero_point), multiplier
+        )
 
     @staticmethod
     def to(encoding: Encoding, out: Encoding) -> WideDecoder:
@@ -46,5 +47,5 @@ def by_runs(
     builder: Builder, entry: Entry, out: Tensor, others: Sequence[Tensor], *settings: object
 ) -> Tensor:
     """Launches an elementwise kernel, whose other tensors are broadcast to `out`."""
-    builder.launches += walk(entry, [out, *others], settings, _RUN, Fraction(1, entry.threads))
+    builder.launches += walk(entry, [out, *others], settings, RUN, Fraction(1, entry.threads))
     return out

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from quantkit.backends.native.lowering import (
+    decoding,
     elementwise,
     group_norm,
     layers,
@@ -27,6 +28,7 @@ _FUNCTIONS: tuple[Callable[[Any, Prepare], Lowered], ...] = (
     rows.layer_norm, rows.rms_norm, rows.reduce,
     elementwise.activation, group_norm.group_norm,
     masks.from_shapes, masks.pointwise, masks.take, masks.cumsum,
+    decoding.block_fc, decoding.sinusoid, decoding.rotary, decoding.causal_attention, decoding.cache_append,
 )  # fmt: skip
 FAMILIES = {function.__name__.rstrip("_"): function for function in _FUNCTIONS}
 """By the middle word of a kernel's id."""

@@ -24,7 +24,7 @@ from quantkit.backends.native.lowering.site import (
     stored_zero_point,
     storing,
 )
-from quantkit.backends.planning.strided import Strided, channels_last, row_major
+from quantkit.backends.planning.strided import Strided, channels_last, item_size, row_major
 from quantkit.backends.window import Axis
 
 
@@ -35,6 +35,11 @@ def _rows(builder: Builder, x: Strided) -> Strided:
 
 
 _UNPADDED: Attributes = {"before_y": 0, "before_x": 0}
+
+_WIDEST_VECTOR = 64
+
+_WHOLE_WEIGHT_SUM = 2**15 - 1
+"""Up to here, the products with a 16-bit input and 16 bits of the bias sum to an int32."""
 
 _STORED = {"uint8": 1, "int8": 1, "uint16": 2, "int16": 2, "float32": 3, "int32": 4}
 """The compiled code's `Stored`."""
@@ -72,25 +77,33 @@ def _gate(op: ops.Weighted) -> Attributes:
     }
 
 
-def _input(op: ops.Weighted) -> Attributes:
-    """The zero point and the bias. With 16 bits, each of their bytes goes with that byte of the input."""
-    zero_point = stored_zero_point(op.x)
-    if not op.x.is_wide:
-        return {"x_size": 1, "x_zero_point": zero_point, "bias": np.array(op.bias, np.int32)}
+def _input(op: ops.Weighted, whole: bool) -> Attributes:
+    """The zero point and the bias. If 16 bits come as two planes, each of their bytes goes with its plane."""
+    zero_point, fits_int32 = stored_zero_point(op.x), op.largest_accumulator < 2**31
+    if whole or not op.x.is_wide:
+        return {
+            "planes": 1,
+            "x_size": item_size(op.x.dtype),
+            "x_zero_point": zero_point,
+            "bias": op.bias.astype(np.int32),
+            # A dead channel has tiny weights, and so a bias that wraps.
+            **({} if fits_int32 else {"upper_bias": (op.bias.astype(np.int64) >> 16).astype(np.int32)}),
+        }
     high_zero, low_zero = divmod(zero_point, 256)
     high_bias, low_bias = np.divmod(op.bias.astype(np.int64), 256)
     return {
-        "x_size": 2,
+        "planes": 2,
+        "x_size": 1,
         "x_zero_point": low_zero,
         "bias": low_bias.astype(np.int32),
         "high_zero_point": high_zero,
         # Both passes start from the packed bias, which is that of the low bytes. This may wrap.
         "high_bias": (high_bias - low_bias - (high_zero - low_zero) * op.weight_totals).astype(np.int32),
-        "sums_fit_int32": op.largest_accumulator < 2**31,
+        "sums_fit_int32": fits_int32,
     }
 
 
-def layer_attributes(op: ops.Weighted, groups: int, axes: Sequence[Axis]) -> Attributes:
+def layer_attributes(op: ops.Weighted, groups: int, axes: Sequence[Axis], whole: bool = False) -> Attributes:
     """All that the compiled `conv` and `depthwise` need. Of the `axes`, only what needs no input counts."""
     sums = op.out.dtype == "int32"
     return {
@@ -98,7 +111,7 @@ def layer_attributes(op: ops.Weighted, groups: int, axes: Sequence[Axis]) -> Att
         **storing(FLOAT if sums else op.out, op.clip),
         **reading("y", op.residual or op.x, op.out),
         **_gate(op),
-        **_input(op),
+        **_input(op, whole),
         "output": _STORED[op.out.dtype],
         "residual": _STORED[op.residual.dtype] if op.residual else 0,
         "clips": not sums and _needs_clipping(op),
@@ -113,11 +126,12 @@ def layer_attributes(op: ops.Weighted, groups: int, axes: Sequence[Axis]) -> Att
 
 
 class _Layer:
-    """The compiled kernel of a layer, and that which splits its input if it has 16 bits."""
+    """The compiled kernel of a layer, and that which splits a 16-bit input into planes."""
 
     def __init__(self, op: ops.Weighted, prepare: Prepare, name: str, attributes: Attributes) -> None:
         self._kernel = prepare(name, attributes)
-        self._split = prepare("split", {}) if op.x.is_wide else None
+        self._split = prepare("split", {}) if attributes["planes"] == 2 else None
+        self._fills_vectors = op.out_channels >= _WIDEST_VECTOR
 
     def emit(
         self,
@@ -131,7 +145,8 @@ class _Layer:
         target, (first, *second) = view(builder, out), self._planes(builder, view(builder, x))
         residual = [view(builder, r.broadcast(site.shape)) for r in residual]
         # A sum that overwrites its residual halves what a residual block keeps in cache.
-        reusable = residual[0] if residual else None
+        # With few channels, though, reading a pixel would wait for the vector stored at the one before it.
+        reusable = residual[0] if residual and self._fills_vectors else None
         builder.emit(
             self._kernel, target, first, *residual, *second, *factors, attributes=placement, reusable=reusable
         )
@@ -150,7 +165,8 @@ def conv(op: ops.Conv, prepare: Prepare, name: str = "conv") -> Lowered:
     window = op.window
     slides = zip(window.kernel, window.strides, window.dilations, strict=True)
     axes = [UNIT_AXIS._replace(kernel=k, stride=s, dilation=d) for k, s, d in slides]
-    layer = _Layer(op, prepare, name, layer_attributes(op, op.groups, axes))
+    whole = name == "depthwise" and op.weight_sum <= _WHOLE_WEIGHT_SUM
+    layer = _Layer(op, prepare, name, layer_attributes(op, op.groups, axes, whole))
 
     def emit(site: Site) -> Strided:
         out = site.output(channels_last(len(site.shape)))

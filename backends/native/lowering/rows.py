@@ -7,20 +7,19 @@ import numpy as np
 from quantkit.backends import operators as ops
 from quantkit.backends.encoding import NO_CLIP
 from quantkit.backends.native import _core
-from quantkit.backends.native.builder import Attributes, Builder
+from quantkit.backends.native.builder import Attributes
 from quantkit.backends.native.lowering.elementwise import multiply_attributes
 from quantkit.backends.native.lowering.site import Lowered, Prepare, Site, storing
 from quantkit.backends.planning.strided import Strided, row_major
 
 
-def _contiguous_rows(builder: Builder, x: Strided, width: int) -> Strided:
-    x = x.broadcast((*x.shape[:-1], width))
-    return x if x.is_contiguous_along(-1) else builder.arrange(x, row_major(len(x.shape)))
+def _widened(site: Site, x: Strided, width: int) -> Strided:
+    return site.builder.with_dense_rows(x.broadcast((*x.shape[:-1], width)))
 
 
 def _left_side(site: Site, x: Strided, matrix: ops.Shape) -> Strided:
     """With contiguous rows, broadcast to the result's batch of matrices of this shape."""
-    return _contiguous_rows(site.builder, x, matrix[1]).broadcast(site.shape[:-2] + matrix)
+    return _widened(site, x, matrix[1]).broadcast(site.shape[:-2] + matrix)
 
 
 def _right_side(site: Site, y: Strided, matrix: ops.Shape) -> Strided:
@@ -58,7 +57,7 @@ def matmul(op: ops.MatMul, prepare: Prepare) -> Lowered:
 def _along_rows(kernel: _core.Kernel, *, reduces: bool = False) -> Lowered:
     def emit(site: Site) -> Strided:
         shape = site.inputs[0].shape if reduces else site.shape
-        inputs = [_contiguous_rows(site.builder, x, shape[-1]) for x in site.inputs]
+        inputs = [_widened(site, x, shape[-1]) for x in site.inputs]
         out = site.output(row_major(len(shape)))
         site.builder.emit(kernel, out, *(x.broadcast(shape) for x in inputs))
         return out

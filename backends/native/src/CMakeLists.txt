@@ -11,8 +11,8 @@ endfunction()
 
 add_objects(quantkit_kernels
   caches.cpp kernel.cpp memory.cpp plan.cpp team.cpp isa/detect.cpp
-  layers/conv.cpp layers/depthwise.cpp layers/flips.cpp layers/gathering.cpp layers/layer.cpp
-  layers/matrix_conv.cpp layers/tiling.cpp layers/winograd.cpp)
+  layers/block_fc.cpp layers/cells.cpp layers/conv.cpp layers/depthwise.cpp layers/flips.cpp
+  layers/gathering.cpp layers/layer.cpp layers/matrix_conv.cpp layers/tiling.cpp layers/winograd.cpp)
 add_subdirectory(ops)
 find_package(Threads REQUIRED)
 target_link_libraries(quantkit_kernels PUBLIC Threads::Threads)
@@ -24,25 +24,28 @@ function(add_isa name sources)
   target_compile_options(quantkit_${name} PRIVATE ${ARGN})
   target_sources(quantkit_kernels INTERFACE $<TARGET_OBJECTS:quantkit_${name}>)
 endfunction()
-set(VECTORS isa/dots.cpp isa/loops.cpp isa/winograd.cpp)
+set(VECTORS isa/blocks.cpp isa/dots.cpp isa/loops.cpp isa/winograd.cpp)
 set(MATRIX_UNIT isa/matrix.cpp)
 
 # Or the compiler computes the addresses of a tile's rows as a vector, and stalls on taking it apart.
-set_source_files_properties(isa/dots.cpp isa/matrix.cpp isa/winograd.cpp
+set_source_files_properties(isa/amx_blocks.cpp isa/blocks.cpp isa/dots.cpp isa/matrix.cpp isa/winograd.cpp
   PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
 
 add_isa(portable VECTORS)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   # GCC parks pointers in vector registers, where fetching one back waits behind every queued dot product.
+  # It does the same with mask registers, unless it tunes for a CPU that has none.
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     add_compile_options(-mtune-ctrl=^inter_unit_moves_to_vec,^inter_unit_moves_from_vec)
+    set(NO_MASK_SPILLS -mtune=haswell)
   endif()
   add_isa(avx2 VECTORS -mavx2 -mfma)
   add_isa(avx_vnni VECTORS -mavx2 -mfma)
   set(AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mbmi2 -mprefer-vector-width=512)
-  add_isa(avx512 VECTORS ${AVX512})
-  add_isa(avx512_vnni VECTORS ${AVX512} -mavx512vnni)
-  add_isa(amx MATRIX_UNIT ${AVX512} -mavx512vnni -mamx-tile -mamx-int8)
+  add_isa(avx512 VECTORS ${AVX512} ${NO_MASK_SPILLS})
+  add_isa(avx512_vnni VECTORS ${AVX512} ${NO_MASK_SPILLS} -mavx512vnni)
+  set(TILES ${MATRIX_UNIT} isa/amx_blocks.cpp)
+  add_isa(amx TILES ${AVX512} -mavx512vnni -mamx-tile -mamx-int8)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   # GCC's first scheduler hoists so many loads that accumulators spill.
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)

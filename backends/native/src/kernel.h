@@ -17,7 +17,7 @@ namespace quantkit {
 
 // The output, and then the inputs.
 using Operands = std::vector<View>;
-constexpr int kMaxOperands = 5;
+constexpr int kMaxOperands = 7;
 
 // Thrown by a step that was asked to check its input.
 struct NotFinite : std::exception {

@@ -51,7 +51,7 @@ WeightStore::~WeightStore() {
   if (slab_) slab_->prefer_huge_pages(used_);
 }
 
-std::shared_ptr<std::uint8_t> WeightStore::take(Index size) {
+std::shared_ptr<std::uint8_t> WeightStore::take(Index size, bool huge_pages) {
   size = round_up(size, kCacheLine);
   if (!slab_ || used_ + size > slab_->size()) {
 #ifdef __GLIBC__
@@ -64,6 +64,7 @@ std::shared_ptr<std::uint8_t> WeightStore::take(Index size) {
   std::shared_ptr<std::uint8_t> bytes(slab_, slab_->data() + used_);
   used_ += size;
   expected_ -= size;
+  if (huge_pages) slab_->prefer_huge_pages(used_);
   return bytes;
 }
 

@@ -36,7 +36,8 @@ class WeightStore {
   ~WeightStore();
   WeightStore(const WeightStore&) = delete;
 
-  std::shared_ptr<std::uint8_t> take(Index size);
+  // With `huge_pages`, the bytes have them from the start, which takes longer.
+  std::shared_ptr<std::uint8_t> take(Index size, bool huge_pages = false);
 
  private:
   std::shared_ptr<Memory> slab_;

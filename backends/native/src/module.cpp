@@ -13,6 +13,7 @@
 #include "caches.h"
 #include "isa/detect.h"
 #include "micro/dot_kernels.h"
+#include "micro/matrix_kernels.h"
 #include "plan.h"
 #include "team.h"
 
@@ -238,8 +239,11 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate_step_error, step_error);
 
   module.def("supported_isas", supported_isas);
-  module.def("spin",
-             [](const std::string& isa, Index rounds) { return microkernels_for(isa).dot.spin(rounds); });
+  module.def("request_tiles", request_tiles);
+  module.def("spin", [](const std::string& isa, Index rounds) {
+    const Microkernels& micro = microkernels_for(isa);
+    return micro.matrix ? micro.matrix->spin(rounds) : micro.dot.spin(rounds);
+  });
   module.def("level2_cache_size", [] { return caches().level2; });
   module.def("copy_bytes", copy_bytes);
   module.def("prepare", prepare);

@@ -1,6 +1,7 @@
 #include "team.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 
 #include <algorithm>
@@ -37,6 +38,29 @@ bool spin_until(const Condition& ready) {
     std::this_thread::yield();  // The thread that we wait for may need this very core.
   } while (std::chrono::steady_clock::now() < deadline);
   return false;
+}
+
+int current_core() {
+#ifdef __linux__
+  return sched_getcpu();
+#else
+  return -1;
+#endif
+}
+
+// Linux may wake a thread on the core of the one that woke it, and leave the two there for many runs.
+void leave_core([[maybe_unused]] int core) {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (core < 0 || core != current_core() || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) != 0) return;
+  // The wait for a busy core can be long, and a mask that someone else has set meanwhile must stand.
+  cpu_set_t now;
+  if (sched_getaffinity(0, sizeof now, &now) == 0 && !CPU_EQUAL(&now, &others)) return;
+  sched_setaffinity(0, sizeof allowed, &allowed);
+#endif
 }
 
 // The items that a member has left. Its owner takes from the front, and the others from the back.
@@ -91,6 +115,7 @@ class alignas(kCacheLine) Worker {
   void post(Job& job, int member) {
     job_ = &job;
     member_ = member;
+    callers_core_.store(current_core(), std::memory_order_relaxed);
     announce(kPosted);
   }
 
@@ -110,6 +135,7 @@ class alignas(kCacheLine) Worker {
     pthread_sigmask(SIG_BLOCK, &interrupt, nullptr);
     for (;;) {
       await(kPosted);
+      leave_core(callers_core_.load(std::memory_order_relaxed));
       State posted = kPosted;
       if (!state_.compare_exchange_strong(posted, kWorking)) continue;
       job_->work(member_);
@@ -136,6 +162,7 @@ class alignas(kCacheLine) Worker {
 
   std::atomic<State> state_ = kIdle;
   std::atomic<int> sleepers_ = 0;
+  std::atomic<int> callers_core_ = -1;
   Job* job_ = nullptr;
   int member_ = 0;
   std::mutex mutex_;

@@ -34,6 +34,9 @@ struct Axis : Slide {
     return {taps_before(positions.begin), taps_before(positions.end)};
   }
 
+  // Whether each output reads only the input of its own number.
+  bool is_identity() const { return kernel == 1 && stride == 1 && before == 0 && out == size; }
+
   Range taps(Index output) const { return taps_on({0, size}, output); }
 
   // The outputs whose taps all fall on the input.

@@ -49,6 +49,10 @@ class DeviceArray:
         parts = key if isinstance(key, tuple) else (key,)
         return self._like(self._values[tuple(p._values if isinstance(p, DeviceArray) else p for p in parts)])
 
+    def __setitem__(self, key, source):
+        assert not isinstance(source, np.ndarray), "CuPy assigns only scalars and its own arrays."
+        self._values[key] = source._values if isinstance(source, DeviceArray) else source
+
     def transpose(self, *axes):
         return self._like(self._values.transpose(*axes))
 

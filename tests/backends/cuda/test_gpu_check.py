@@ -53,10 +53,12 @@ def test_the_whole_check_passes_on_the_emulator(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
     summary = (tmp_path / "logs" / "summary.md").read_text()
-    for job in ("build", "card", "exact", "speed", "cpu", "tests", "memcheck", "racecheck", "synccheck"):
+    sanitizers = "memcheck", "racecheck", "synccheck"
+    for job in ("build", "card", "exact", "speed", "cpu", "stream", "tests", *sanitizers):
         assert f"| {job} | passed |" in summary
     assert summary.count(" 4 passed") == 4  # One test for each type, in the tests and each sanitizer.
     assert all(summary.count(f"| {network} ") == 6 for network in gpu_check.NETWORKS)
+    assert f"| {gpu_check.DECODER} " in summary
 
 
 def test_each_stage_runs_whatever_failed_before(tmp_path):

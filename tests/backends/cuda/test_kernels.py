@@ -206,20 +206,22 @@ def test_an_index_outside_the_table_is_a_data_error(cuda, index):
     assert cuda.to_host(program([cuda.to_device(np.array([4, -5]))])[0]).tolist() == [[8, 9], [0, 1]]
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16"])
 @pytest.mark.parametrize("kernel", ["cuda.max_pool", "cuda.avg_pool"])
-def test_large_windows_with_padding(check, sample, kernel):
+def test_large_windows_with_padding(check, dtype, kernel):
+    sample, source = Sampler(dtype, seed=1), "wide.cu" if dtype.endswith("16") else "pooling.cu"
     for geometry in (window((7, 6), 3, 2, (1, 2), ceil_mode=True), window((6, 6), pad=2)):
         average = ops.AvgPool(x=sample.encoding(), out=FLOAT, window=geometry, count_pads=True)
         op = average if kernel == "cuda.avg_pool" else ops.MaxPool(element=sample.dtype, window=geometry)
         launched = check(kernel, Case(str(geometry), op, (sample.tensor((2, 37, 11, 13)),)))
-    assert launched >= {entry for entry in KERNELS[kernel].entries if entry.source == "pooling.cu"}
+    assert launched >= {entry for entry in KERNELS[kernel].entries if entry.source == source}
 
 
-def test_a_global_sum_past_int32(cuda):
-    op = ops.AvgPool(x=Encoding.of("uint8", 1), out=FLOAT, window=Window.covering(1))
-    pixels = (1 << 31) // 255 + 1
-    x = cuda.to_device(np.full((1, 1, pixels), 255, np.uint8))
-    assert run_alone(cuda, "cuda.avg_pool", op, [x]).item() == pytest.approx(255)
+@pytest.mark.parametrize(("dtype", "highest"), [("uint8", 255), ("uint16", 65535)])
+def test_a_global_sum_past_int32(cuda, dtype, highest):
+    op = ops.AvgPool(x=Encoding.of(dtype, 1), out=FLOAT, window=Window.covering(1))
+    x = cuda.to_device(np.full((1, 1, (1 << 31) // highest + 1), highest, dtype))
+    assert run_alone(cuda, "cuda.avg_pool", op, [x]).item() == pytest.approx(highest)
 
 
 def test_more_axes_than_a_kernel_walks(check, sample):

@@ -1,5 +1,7 @@
 """What only a real card can show. benchmarks/gpu_check.py runs these; elsewhere they skip."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -53,9 +55,11 @@ def test_running_out_of_real_memory(gpu, model):
     assert session.run(x)
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+EIGHT_BIT = ["cuda.conv.mma", "cuda.conv.dp4a", "cuda.matmul.mma", "cuda.attention.mma"]
+
+
 @pytest.mark.parametrize(
-    "kernel", ["cuda.conv.mma", "cuda.conv.dp4a", "cuda.matmul.mma", "cuda.attention.mma"]
+    ("kernel", "dtype"), [*product(EIGHT_BIT, ["uint8", "int8"]), ("cuda.block_fc.mma", "float32")]
 )
 def test_turings_code_runs_on_this_card(gpu, kernel, dtype):
     if gpu.device.architecture < 75:

@@ -49,7 +49,7 @@ def sanitized_python(missing):
 
 
 def test_kernels_and_the_demo_model_are_clean(sanitized_python):
-    folder = [f"tests/backends/cuda/test_{name}.py" for name in ("kernels", "backend", "models")]
+    folder = [f"tests/backends/cuda/test_{name}.py" for name in ("kernels", "backend", "models", "decoding")]
     tests = [
         "tests/matrix/test_kernels.py",
         *folder,

@@ -43,7 +43,7 @@ def test_a_kind_of_card_is_tested_once(monkeypatch):
 
 
 def test_a_kernel_that_differs_is_refused_until_its_result_is_deleted(tmp_path):
-    wrong = {"pooling.cu": sources()["pooling.cu"].replace("a > b ? a : b", "a < b ? a : b")}
+    wrong = {"pooling.cuh": sources()["pooling.cuh"].replace("a > b ? a : b", "a < b ? a : b")}
     for device in (EmulatedDevice(texts=wrong), EmulatedDevice()):
         with pytest.raises(
             qk.KernelError, match=r"cuda\.max_pool failed its self-test.*values differ"
@@ -98,6 +98,9 @@ def test_the_samples_reach_every_path_through_a_gemm(monkeypatch):
         assert {split.steps for name, split in staged if tile in name} >= {1, 3, 4}
 
 
-@pytest.mark.parametrize(("kernel", "dtype"), [("cuda.fc.mma", "uint8"), ("cuda.attention.mma", "int8")])
+@pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [("cuda.fc.mma", "uint8"), ("cuda.attention.mma", "int8"), ("cuda.block_fc.mma", "float32")],
+)
 def test_turings_code_gives_the_references_bytes(kernel, dtype):
     assert not any(faults(EmulatedDevice(architecture=75), kernel, dtype))

@@ -5,7 +5,6 @@ import pytest
 from quantkit.backends import native
 from quantkit.backends import operators as ops
 from quantkit.backends.encoding import FLOAT
-from quantkit.backends.native import _core
 from tests.backends.native.builds import ARM, SANITIZED
 from tests.backends.native.networks import Network, assert_exact
 
@@ -17,6 +16,9 @@ SHAPES = [
     [(4, 1, 16), (16, 130), (1, 130, 16), ()],
     [(1, 5), (5, 1), (3, 1, 9, 4), (2, 6, 9)],
     [(2, 9, 5), (2, 5, 9), (2, 9, 1), (9, 1)],
+    # Large enough for AMX, with last panels of each width.
+    [(135, 70), (70, 151), (151, 85)],
+    [(110, 130), (130, 105), (105, 140)],
 ]
 
 
@@ -55,9 +57,7 @@ def test_other_builds(replay_in, build):
             assert_exact(net.segment(names, [out]), inputs)
 
 
-def test_the_scores_take_no_memory(monkeypatch):
-    sizes, memory = [], _core.Memory
-    monkeypatch.setattr(_core, "Memory", lambda size: sizes.append(size) or memory(size))
+def test_the_scores_take_no_memory(arena_sizes):
     net, names, out, inputs = attention("uint8", [(4, 1024, 8), (4, 8, 1024), (4, 1024, 8)])
     native.load().compile(net.segment(names, [out]), 1)(inputs)
-    assert max(sizes) < 1024 * 1024
+    assert max(arena_sizes) < 1024 * 1024

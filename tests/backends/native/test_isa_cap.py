@@ -42,3 +42,20 @@ def test_an_unknown_cap_names_the_choices(monkeypatch):
     monkeypatch.setenv("QUANTKIT_MAX_ISA", "avx3")
     with pytest.raises(qk.QuantkitError, match=r"QUANTKIT_MAX_ISA.*avx512_vnni"):
         native.load().features()
+
+
+def test_a_process_that_is_refused_amx_runs_without_it(python):
+    """Linux refuses it where a stack for signals could not hold the tiles."""
+    if "amx" not in _core.supported_isas():
+        pytest.skip("this CPU lacks amx")
+    python("""
+        import ctypes, pytest, quantkit as qk
+        from tests.backends.native.networks import assert_exact, detector, image
+
+        stack = ctypes.create_string_buffer(8192)
+        described = (ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack))
+        assert ctypes.CDLL(None).sigaltstack(described, None) == 0
+        with pytest.warns(qk.QuantkitWarning, match="refuses this process the use of AMX"):
+            assert "amx" not in qk.capabilities().backend("native").features()
+        assert_exact(detector(), [image()])
+    """)

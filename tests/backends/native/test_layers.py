@@ -5,10 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import quantkit as qk
 from quantkit.backends import native, reference
 from quantkit.backends import operators as ops
 from quantkit.backends.activation import Activation
 from quantkit.backends.encoding import FLOAT, INT32, Encoding
+from quantkit.backends.samples import cases
+from quantkit.backends.samples.proof import fault
 from quantkit.backends.window import Window
 from tests.backends.native.builds import ARM, SANITIZED
 from tests.backends.native.networks import Network, assert_exact
@@ -44,6 +47,15 @@ def three_by_three(sample):
     return ops.Conv, (pick(sample, 1, 8, 24, 40, 70), inputs, 3, 3), shape, {"window": window}
 
 
+def many_channels(sample):
+    """For a matrix unit: cells of each layout, pixels read in place, and several panels."""
+    inputs, groups = pick(sample, 24, 64, 100, 128), pick(sample, 1, 1, 1, 2)
+    window = pick(sample, Window((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0))), random_window(sample))
+    weights = (groups * pick(sample, 16, 40, 130), inputs, *window.kernel)
+    shape = pick(sample, 1, 3), groups * inputs, *sample.rng.integers(16, 20, 2).tolist()
+    return ops.Conv, weights, shape, {"window": window, "groups": groups}
+
+
 def depthwise(sample):
     channels, window = pick(sample, 2, 16, 40, 80, 100), random_window(sample)
     return (
@@ -68,7 +80,10 @@ def widened(sample, op):
 
     others = {"out": op.out, "residual": op.residual}
     others = {name: wide(x) for name, x in others.items() if x and "8" in x.dtype and sample.rng.integers(3)}
-    return replace(op, x=wide(op.x), bias=op.bias.astype("int64") * 255, **others)
+    bias = op.bias.astype("int64") * 255
+    if op.out.dtype != "int32":
+        bias[-1] += pick(sample, 0, 0, 1 << 37, -1 << 37)  # As of a dead channel.
+    return replace(op, x=wide(op.x), bias=bias, **others)
 
 
 def check(draw, seeds):
@@ -92,10 +107,10 @@ def check(draw, seeds):
         assert_exact(net.segment(names, [net(op, *names)]), inputs)
 
 
-DRAWS = (dense, three_by_three, depthwise, fc)
+DRAWS = (dense, three_by_three, many_channels, depthwise, fc)
 
 
-@pytest.mark.parametrize("isa", [None, "avx2"])
+@pytest.mark.parametrize("isa", [None, "avx512_vnni", "avx2"])
 @pytest.mark.parametrize("draw", DRAWS)
 def test_random_layers_equal_the_reference(monkeypatch, draw, isa):
     if isa:
@@ -121,3 +136,34 @@ def test_one_winograd_kernel_serves_tiny_maps_and_large_ones():
         x = net.sample.tensor((1, 64, side, side))
         (expected,) = reference.load().compile(segment, 1)([x], np.empty)
         np.testing.assert_array_equal(program([x], np.empty)[0], expected)
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512", "avx_vnni", "avx512_vnni"])
+def test_winograd_is_exact_up_to_its_bound_and_no_further(isa):
+    """The samples' own maps are so small that they may go to the direct loops, which have no such bound."""
+    backend = native.load()
+    if isa not in backend.features():
+        pytest.skip(f"this CPU lacks {isa}")
+    (row,) = (row for row in qk.capabilities().tables.kernels if row.id == f"native.winograd.{isa}")
+    extremes = [case for case in cases("conv", "uint8") if case.label.startswith("weights that total")]
+    x = np.full((1, 116, 16, 32), 255, np.uint8)
+    exact = [not fault(backend, row.id, replace(case, inputs=(x,))) for case in extremes]
+    assert exact == [not row.broken(case.op.facts()) for case in extremes] == [True, True, False]
+
+
+@pytest.mark.parametrize("isa", [None, "avx512_vnni", "avx2"])
+@pytest.mark.parametrize("side", [1, 3])
+@pytest.mark.parametrize("bits", [8, 16])
+def test_a_sum_overwrites_its_residual(monkeypatch, bits, side, isa):
+    """Only one of many channels does, and not if the residual is also its input."""
+    if isa:
+        monkeypatch.setenv("QUANTKIT_MAX_ISA", isa)
+    net = Network()
+    stored = net.sample.encoding(0.05) if bits == 8 else Encoding.of("uint16", 0.0002, 30000)
+    window = Window((side, side), (1, 1), (1, 1), ((side // 2, side // 2),) * 2)
+    conv = net.layer(ops.Conv, (72, 72, side, side), window=window, x=stored, out=stored)
+    adding = replace(conv, residual=stored)
+    first = net(conv, "x")
+    second = net(adding, net(conv, first), first)
+    last = net(conv, net(adding, second, second))
+    assert_exact(net.segment(["x"], [last]), [net.sample.tensor((1, 72, 23, 27), stored.dtype)])

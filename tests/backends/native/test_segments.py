@@ -66,7 +66,8 @@ def test_any_tensor_can_be_an_output(network):
 
 
 @pytest.mark.parametrize(("batch", "threads"), [(3, 1), (2, 2), (5, 2)])
-def test_a_batch_in_slices_equals_the_whole(batch, threads):
+def test_a_batch_in_slices_equals_the_whole(monkeypatch, batch, threads):
+    monkeypatch.setattr("quantkit.backends.native.batching._CACHED_BYTES", 1 << 19)
     segment, x = detector(slices=False), image(batch, 96, 128)
     assert slice_size(segment, segment.shapes([x.shape]), threads) < batch
     assert_exact(segment, [x[::-1] if batch == 3 else x], threads)

@@ -18,6 +18,12 @@ from tests.backends.native.networks import assert_equal, detector, image
 def threads():
     return set(map(int, os.listdir("/proc/self/task")))
 
+def mask_at_rest(worker):
+    # A run does not wait for a worker that is on its way to another core.
+    while "State:\\tS" not in open(f"/proc/self/task/{worker}/status").read():
+        time.sleep(0.001)
+    return os.sched_getaffinity(worker)
+
 def run(count):
     return native.load().compile(segment, count)([image(1, 128, 128)])
 
@@ -50,7 +56,35 @@ def test_workers_keep_to_the_affinity_mask(process):
         assert threads() == others
         os.sched_setaffinity(0, {first, second})
         run(8)
-        assert [os.sched_getaffinity(worker) for worker in threads() - others] == [{first, second}]
+        (worker,) = threads() - others
+        assert os.sched_getaffinity(worker) <= {first, second}
+        assert mask_at_rest(worker) == {first, second}
+    """)
+
+
+def test_a_mask_set_while_a_worker_changes_cores_stands(process):
+    process("""
+        import subprocess
+
+        first, second, *_ = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, {first, second})
+        program, x = native.load().compile(segment, 2), image(1, 128, 128)
+        program([x])
+        (worker,) = threads() - others
+
+        os.sched_setaffinity(0, {second})  # Where the worker will have to wait.
+        rival = subprocess.Popen("exec >&- 2>&-; while kill -0 $PPID; do :; done", shell=True)
+        os.sched_setaffinity(0, {first})
+        stood, end = [], time.monotonic() + 1
+        while time.monotonic() < end:
+            program([x])
+            if os.sched_getaffinity(worker) == {second}:
+                os.sched_setaffinity(worker, {first})
+                stood.append(mask_at_rest(worker) == {first})
+                os.sched_setaffinity(worker, {first, second})
+        rival.kill()
+        # No system call compares and sets a mask at once, so a rare one may be lost.
+        assert stood.count(False) <= 1 + stood.count(True)
     """)
 
 

@@ -173,6 +173,17 @@ def every_unrolling():
             yield weighted(sample, Conv, (1, channels, pixels), (channels, 1, 3), **one_each)
 
 
+def dilated_and_padded():
+    """With AMX, oneDNN miscomputes the first, and corrupts the heap in the second."""
+    sample = Sampler("uint8")
+    planar = Window((5, 2), (1, 2), (2, 1), ((4, 0), (4, 3)))
+    solid = Window((1, 3, 3), (3, 1, 1), (4, 1, 1), ((2, 2), (0, 1), (0, 3)))
+    unsigned = sample.exact(0.03, 0)
+    yield weighted(sample, Conv, (2, 96, 15, 13), (63, 96, 5, 2), window=planar, x=unsigned, out=INT32)
+    for x in (unsigned, sample.encoding()):
+        yield weighted(sample, Conv, (1, 130, 6, 5, 6), (48, 130, 1, 3, 3), window=solid, x=x)
+
+
 def large_copies():
     """Copies into and out of tensors with gaps, at sizes where a reorder splits its loops."""
     sample = Sampler("uint8")
@@ -250,4 +261,5 @@ def faults(selection):
 
 
 def beyond_the_samples(seed, count):
-    return [*huge_accumulators(), *every_unrolling(), *islice(random_cases(seed), count)]
+    chosen = [*huge_accumulators(), *every_unrolling(), *dilated_and_padded()]
+    return [*chosen, *islice(random_cases(seed), count)]

@@ -1,8 +1,8 @@
 #include "isa/detect.h"
 
+#include <cstdint>
 #include <stdexcept>
 
-#include "common.h"
 #include "micro/matrix_kernels.h"
 
 #if defined(__x86_64__)
@@ -22,7 +22,7 @@ namespace avx_vnni { extern const Microkernels kMicrokernels; }
 namespace avx512 { extern const Microkernels kMicrokernels; }
 namespace avx512_vnni { extern const Microkernels kMicrokernels; }
 namespace neon_dot { extern const Microkernels kMicrokernels; }
-namespace amx { extern const MatrixKernels kMatrixKernels; }
+namespace amx { extern const MatrixKernels kMatrixKernels; extern const blocks::Kernels kBlockKernels; }
 namespace neon_i8mm { extern const MatrixKernels kMatrixKernels; }
 // clang-format on
 
@@ -35,7 +35,6 @@ struct Isa {
 
 [[maybe_unused]] Microkernels with_matrix_unit(Microkernels micro, const MatrixKernels& matrix) {
   micro.matrix = &matrix;
-  micro.byte_product = matrix.byte_product;
   return micro;
 }
 
@@ -53,14 +52,6 @@ struct Isa {
          syscall(SYS_arch_prctl, kListSupported, &supported) == 0 && (supported >> kTileData & 1);
 #else
   return false;
-#endif
-}
-
-// Not before they are needed: from then on, Linux refuses the process any small stack for signals.
-void request_tiles() {
-#if defined(__x86_64__) && defined(__linux__) && !defined(QUANTKIT_EMULATED_AMX)
-  require(syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0,
-          "Linux refuses this process the use of AMX; set QUANTKIT_MAX_ISA=avx512_vnni");
 #endif
 }
 
@@ -84,8 +75,10 @@ std::vector<Isa> detect() {
   if (avx2 && avx_vnni) found.push_back({"avx_vnni", avx_vnni::kMicrokernels});
   if (avx512_vnni) {
     found.push_back({"avx512_vnni", avx512_vnni::kMicrokernels});
-    if (has_amx())
+    if (has_amx()) {
       found.push_back({"amx", with_matrix_unit(avx512_vnni::kMicrokernels, amx::kMatrixKernels)});
+      found.back().microkernels.blocks = &amx::kBlockKernels;
+    }
   }
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
@@ -104,6 +97,14 @@ const std::vector<Isa> kDetected = detect();
 
 }  // namespace
 
+bool request_tiles() {
+#if defined(__x86_64__) && defined(__linux__) && !defined(QUANTKIT_EMULATED_AMX)
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return true;
+#endif
+}
+
 std::vector<std::string> supported_isas() {
   std::vector<std::string> names;
   for (const Isa& isa : kDetected) names.push_back(isa.name);
@@ -113,7 +114,7 @@ std::vector<std::string> supported_isas() {
 const Microkernels& microkernels_for(const std::string& name) {
   for (const Isa& isa : kDetected) {
     if (name != isa.name) continue;
-    if (name == "amx") request_tiles();
+    if (name == "amx" && !request_tiles()) break;
     return isa.microkernels;
   }
   throw std::invalid_argument("this CPU lacks " + name);

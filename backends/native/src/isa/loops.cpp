@@ -6,6 +6,7 @@ namespace quantkit::QK_ISA {
 
 extern const DotKernels kDotKernels;
 extern const winograd::Kernels kWinogradKernels;
-extern constexpr Microkernels kMicrokernels = microkernels<Isa>(kDotKernels, kWinogradKernels);
+extern const blocks::Kernels kBlockKernels;
+extern constexpr Microkernels kMicrokernels = microkernels<Isa>(kDotKernels, kWinogradKernels, kBlockKernels);
 
 }  // namespace quantkit::QK_ISA

@@ -22,6 +22,17 @@ struct MultiplyAdds {
     sums = result;
   }
 
+  // Half of `dot`: the sums stay in 16 bits, and the caller knows that they fit.
+  template <class Ints>
+  QK_INLINE static void add_pairs(Ints& sums, Ints input, Ints weights) {
+    Ints result = sums, products;
+    asm("vpmaddubsw %3, %2, %1\n\t"
+        "vpaddw %1, %0, %0"
+        : "+v"(result), "=&v"(products)
+        : "v"(input), "v"(weights));
+    sums = result;
+  }
+
   template <class Ints>
   QK_INLINE static void dot_pairs(Ints& sums, Ints input, Ints weights) {
     Ints result = sums, products;

@@ -21,6 +21,12 @@ struct Isa {
     sums = Ints(vdotq_s32(int32x4_t(sums), int8x16_t(input), int8x16_t(weights)));
   }
 
+  QK_INLINE static void dot_pairs(Ints& sums, Ints input, Ints weights) {
+    const int16x8_t x = int16x8_t(input), w = int16x8_t(weights);
+    const int32x4_t products = vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(w)), vmull_high_s16(x, w));
+    sums = Ints(vaddq_u32(uint32x4_t(sums), uint32x4_t(products)));
+  }
+
   template <int Lane>
   QK_INLINE static void dot_lane(Ints& sums, Ints input, Ints weights) {
     sums = Ints(vdotq_laneq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(input), Lane));

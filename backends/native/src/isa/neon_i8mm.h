@@ -3,14 +3,17 @@
 #pragma once
 
 #include "isa/neon_dot.h"
+#include "micro/matrix_kernels.h"
 
 namespace quantkit::neon_i8mm {
 
 struct Isa : neon_dot::Isa {
-  static constexpr int kBlockRows = 4;
+  static constexpr int kTileRows = 4, kBlockRows = kTileRows;
+  static constexpr int kSpeedup = 2;
   static constexpr int kInputOffset = 0;
 
-  struct MatrixUnit {};
+  static void acquire() {}
+  static void release() {}
 
   QK_INLINE static Ints input(Ints quads) { return quads; }
 
@@ -19,10 +22,10 @@ struct Isa : neon_dot::Isa {
   }
 
   // Puts each channel's quads side by side in twos: channels 0 and 1 in one line, 2 and 3 in the next.
-  static void arrange(std::uint8_t* panel, std::int64_t depth, int vectors) {
+  static void arrange(std::uint8_t* panel, Index steps, int vectors) {
     const int line = vectors * kLanes;
     auto* words = reinterpret_cast<std::int32_t*>(panel);
-    for (std::int64_t quad = 0; quad < depth / kQuad; quad += 2) {
+    for (Index quad = 0; quad < steps * kLanes; quad += 2) {
       for (std::int32_t *at = words + quad * line, *end = at + line; at < end; at += kLanes) {
         const int32x4x2_t zipped = vzipq_s32(vld1q_s32(at), vld1q_s32(at + line));
         vst1q_s32(at, zipped.val[0]);
@@ -32,14 +35,29 @@ struct Isa : neon_dot::Isa {
   }
 
   template <int Vectors>
-  QK_INLINE static void multiply_block(Ints (&sums)[kBlockRows][Vectors], const std::uint8_t* rows,
-                                       std::int64_t pitch, const void* panel, std::int64_t depth) {
+  struct MatrixUnit {
+    static constexpr Index turns(Index) { return 1; }
+
+    template <class Work>
+    QK_INLINE static void multiply(Ints (*sums)[Vectors], const MatrixBlock& block, Work& work) {
+      work.handover();
+      work.turn();
+      multiply_block(sums, block, work);
+    }
+
+    QK_INLINE static void flush() {}
+  };
+
+ private:
+  template <int Vectors, class Work>
+  QK_INLINE static void multiply_block(Ints (*sums)[Vectors], const MatrixBlock& block, Work& work) {
     int32x4_t squares[kBlockRows][Vectors] = {};  // [r + h][v]: rows r and r + 1, by half h of vector v.
-    const auto* weights = static_cast<const std::int8_t*>(panel);
-    for (std::int64_t at = 0; at < depth; at += sizeof(Ints), weights += kLanes * sizeof sums[0]) {
+    const std::int8_t* weights = block.weights;
+    for (Index step = 0; step < block.steps; ++step, weights += kLanes * sizeof sums[0]) {
+      const std::uint8_t* const inputs = block.input + work.offset(step);
       QK_UNROLL for (int row = 0; row < kBlockRows; row += 2) {
-        const auto upper = load<Isa>(rows + row * pitch + at),
-                   lower = load<Isa>(rows + (row + 1) * pitch + at);
+        const auto upper = load<Isa>(inputs + row * block.pitch),
+                   lower = load<Isa>(inputs + (row + 1) * block.pitch);
         const Ints pairs[] = {low_halves(upper, lower), high_halves(upper, lower)};
         QK_UNROLL for (int line = 0; line < kLanes; ++line) {
           QK_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -58,7 +76,6 @@ struct Isa : neon_dot::Isa {
     }
   }
 
- private:
   QK_INLINE static Ints low_halves(Ints a, Ints b) { return Ints(vzip1q_s64(int64x2_t(a), int64x2_t(b))); }
   QK_INLINE static Ints high_halves(Ints a, Ints b) { return Ints(vzip2q_s64(int64x2_t(a), int64x2_t(b))); }
 };

@@ -21,6 +21,11 @@ struct Isa {
     sums = Ints(Words(sums) + Words(sum_pairs(even) + sum_pairs(odd)));
   }
 
+  QK_INLINE static void dot_pairs(Ints& sums, Ints input, Ints weights) {
+    sums = Ints(Words(sums) + Words(first_of(input) * first_of(weights)) +
+                Words((input >> 16) * (weights >> 16)));
+  }
+
   QK_INLINE static Floats fma(Floats a, Floats b, Floats c) {
     for (int lane = 0; lane < kLanes; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
     return c;
@@ -67,9 +72,8 @@ struct Isa {
   using Halves = std::uint16_t __attribute__((vector_size(16)));
   using Words = std::uint32_t __attribute__((vector_size(16)));
 
-  QK_INLINE static Ints sum_pairs(Shorts pairs) {
-    return (Ints(Words(pairs) << 16) >> 16) + (Ints(pairs) >> 16);
-  }
+  QK_INLINE static Ints first_of(Ints pairs) { return Ints(Words(pairs) << 16) >> 16; }
+  QK_INLINE static Ints sum_pairs(Shorts pairs) { return first_of(Ints(pairs)) + (Ints(pairs) >> 16); }
 };
 
 }  // namespace quantkit::portable

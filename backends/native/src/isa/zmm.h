@@ -67,11 +67,34 @@ struct Zmm {
       return _mm512_adds_epi16(_mm512_packs_epi32(rounded(v), rounded(v + 1)), _mm512_set1_epi16(zero_point));
     };
     const __m512i packed = _mm512_packus_epi16(words(0), words(N > 2 ? 2 : 0));
-    _mm512_mask_storeu_epi8(bytes, first(count), transposed(packed));
+    // Even its masked part would make a wider store cross cache lines, and hold up later loads.
+    if constexpr (N == 1) {
+      _mm_mask_storeu_epi8(bytes, first(count), _mm512_castsi512_si128(transposed(packed)));
+    } else if constexpr (N == 2) {
+      _mm256_mask_storeu_epi8(bytes, first(count), _mm512_castsi512_si256(transposed(packed)));
+    } else {
+      _mm512_mask_storeu_epi8(bytes, first(count), transposed(packed));
+    }
   }
 
   template <int N>
   QK_INLINE static void interleave(const std::uint8_t* const (&rows)[kQuad], int count, Ints (&quads)[N]) {
+    if constexpr (N <= 2) {
+      // Two rows share a register, which halves the shuffles.
+      const auto two_rows = [&](int index) {
+        const auto half = [&](int row) { return _mm256_maskz_loadu_epi8(first(count), rows[row]); };
+        const Ints order = {0, 16, 4, 20, 1, 17, 5, 21, 2, 18, 6, 22, 3, 19, 7, 23};
+        return _mm512_permutex2var_epi32(_mm512_castsi256_si512(half(index)), __m512i(order),
+                                         _mm512_castsi256_si512(half(index + 1)));
+      };
+      const __m512i ab = two_rows(0), cd = two_rows(2);
+      const __m512i columns = _mm512_set4_epi32(0x0F0B0703, 0x0E0A0602, 0x0D090501, 0x0C080400);
+      QK_UNROLL for (int v = 0; v < N; ++v) {
+        const __m512i squares = v == 0 ? _mm512_unpacklo_epi64(ab, cd) : _mm512_unpackhi_epi64(ab, cd);
+        quads[v] = Ints(_mm512_shuffle_epi8(squares, columns));
+      }
+      return;
+    }
     const auto row = [&](int index) {
       return transposed(_mm512_maskz_loadu_epi8(first(count), rows[index]));
     };

@@ -26,12 +26,9 @@ class ConvStep final : public Step {
   ConvStep(const Conv& conv, const Window& window, int threads)
       : conv_(conv), pixels_(window.output_pixels()) {
     const Layer& layer = conv.layer;
-    const auto in_place = [](const Axis& axis) {
-      return axis.kernel == 1 && axis.stride == 1 && axis.before == 0 && axis.out == axis.size;
-    };
     if (conv.gathers) {
       gathering_.emplace(conv.dot, layer, window, conv.depth);
-    } else if (!in_place(window.y) || !in_place(window.x)) {
+    } else if (!window.y.is_identity() || !window.x.is_identity()) {
       // A layer of one tap may flip its input, and then padding adds to the sums.
       const bool skip_padding = conv.taps > 1 && layer.zero_point(0) == conv.dot.input_offset &&
                                 layer.zero_point(1) == conv.dot.input_offset;
@@ -79,7 +76,11 @@ class ConvStep final : public Step {
       const Range ahead = needed_next(item, packed, pixels, data[0]);
       task.prefetch = ahead.begin;
       task.prefetch_step = std::min(kCacheLine, divide_up(ahead.size(), quads + 1));
-      if (layer.planes > 1) {
+      if (layer.planes > 1 && layer.sums_fit_int32 && !tiling_) {
+        task.high_input = planes[1];
+        task.high_bias = &layer.high_bias[packed.channels.begin];
+      }
+      if (layer.planes > 1 && !task.high_input) {
         run_by_bytes(task, packed, planes, tiles, pixels.size(), scratch + kMaxPlanes * gathered_size_);
       } else if (tiling_) {
         for (const Tile& tile : std::span(tiling_->tiles).subspan(tiles.begin, tiles.size())) {
@@ -178,8 +179,8 @@ class ConvStep final : public Step {
 
 std::unique_ptr<Kernel> make_conv(const Microkernels& micro, const Attributes& attributes,
                                   WeightStore& store) {
-  if (micro.matrix) return make_matrix_conv(micro, attributes, store);
-  return std::make_unique<Conv>(micro.dot, attributes, store);
+  auto kernel = micro.matrix ? make_matrix_conv(micro, attributes, store) : nullptr;
+  return kernel ? std::move(kernel) : std::make_unique<Conv>(micro.dot, attributes, store);
 }
 
 const Registration kRegistration("conv", make_conv);

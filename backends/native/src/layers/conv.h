@@ -14,7 +14,7 @@ class Conv final : public Kernel {
         depth(round_up(layer.taps() * layer.group_inputs, kQuad)),
         taps(gathers ? 1 : layer.taps()),
         padding(layer.padding(layer.x.kernel * layer.group_inputs)),
-        panels(pack_panels(layer, attributes, depth, taps, dot, store)) {}
+        panels(pack_panels(layer, attributes, {depth, taps}, dot, store)) {}
 
   std::unique_ptr<Step> bind(const Operands&, const Attributes&, int threads) const override;
 

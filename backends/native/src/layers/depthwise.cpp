@@ -13,6 +13,7 @@ namespace {
 constexpr int kPhases = 2;
 constexpr Index kItemWork = 1 << 17;  // In multiplications.
 constexpr Index kItemRows = 14;       // With fewer, the bands that neighbouring items both fill would count.
+constexpr Index kThreadRows = 7;      // But they cost less than an input from another core's cache.
 
 class Depthwise final : public Kernel {
  public:
@@ -23,7 +24,7 @@ class Depthwise final : public Kernel {
   };
 
   Depthwise(const DotKernels& dot, const Attributes& attributes, WeightStore& store)
-      : dot(dot), layer(attributes) {
+      : dot(dot), layer(attributes), wide(layer.input_size > 1), band_rows(wide ? 2 : dot.band_rows) {
     require(layer.group_inputs == 1 && layer.groups == layer.out_channels, "the conv is not depthwise");
     const Weights weights(layer, attributes);
     for (const Range channels : split_channels(0, layer.out_channels, dot)) {
@@ -35,12 +36,14 @@ class Depthwise final : public Kernel {
 
   const DotKernels& dot;
   const Layer layer;
+  const bool wide;
+  const Index band_rows;
   Phase phases[kPhases];
 
  private:
   void pack(const Weights& weights, Range channels, int phase, WeightStore& store) {
     const auto row_of = [&](Index tap) { return phase * layer.y.stride + tap * layer.y.dilation; };
-    const Index depth = dot.band_rows;
+    const Index depth = band_rows;
     std::vector<Index>& bands = phases[phase].bands;
     std::vector<Index> band_of_tap;
     bands.clear();
@@ -71,8 +74,8 @@ class DepthwiseStep final : public Step {
   DepthwiseStep(const Depthwise& kernel, const Window& window, int threads)
       : kernel_(kernel),
         window_(window),
-        pitch_(window.y.stride % 2 ? 2 : kernel.dot.band_rows),
-        slots_(kernel.phases[kPhases - 1].bands.back() * kernel.dot.band_rows / pitch_ + 1) {
+        pitch_(window.y.stride % 2 ? 2 : kernel.band_rows),
+        slots_(kernel.phases[kPhases - 1].bands.back() * kernel.band_rows / pitch_ + 1) {
     const DotKernels& dot = kernel.dot;
     const Axis &y = window.y, &x = window.x;
     const Index widest = kernel.phases[0].panels[0].vectors * dot.lanes * kQuad;
@@ -94,10 +97,10 @@ class DepthwiseStep final : public Step {
     const Index work = window.output_pixels() * kernel.layer.out_channels * kernel.layer.taps();
     const Index worthwhile = std::max<Index>(1, work / kItemWork / window.images);
     const Index panels = std::ssize(kernel.phases[0].panels);
-    row_sets_ = std::clamp<Index>(y.out / kItemRows, 1, worthwhile);
+    const Index for_threads = std::min(threads / window.images, y.out / kThreadRows);
+    row_sets_ = std::clamp<Index>(std::max(y.out / kItemRows, for_threads), 1, worthwhile);
     if (row_sets_ > threads) row_sets_ -= row_sets_ % threads;
-    const Index wanted =
-        threads == 1 ? 1 : divide_up(std::min<Index>(2 * threads, worthwhile), window.images * row_sets_);
+    const Index wanted = divide_up(std::min<Index>(threads, worthwhile), window.images * row_sets_);
     panel_sets_ = std::min(wanted, panels);
     items = window.images * row_sets_ * panel_sets_;
   }
@@ -129,7 +132,7 @@ class DepthwiseStep final : public Step {
 
   // The slot of one of a pair's bands, given that of the band at the pair's first row.
   Index slot_of(Index band, Index first_slot) const {
-    const Index slot = first_slot + band * (pitch_ == kernel_.dot.band_rows ? 1 : 2);
+    const Index slot = first_slot + band * (pitch_ == kernel_.band_rows ? 1 : 2);
     return slot < slots_ ? slot : slot - slots_;
   }
 
@@ -159,7 +162,8 @@ class DepthwiseStep final : public Step {
     const Layer& layer = kernel_.layer;
     const Axis &y = window_.y, &x = window_.x;
     const PackedPanel& packed = kernel_.phases[0].panels[panel];
-    const Index start = image * y.size * x.size * layer.out_channels + packed.channels.begin;
+    const Index start =
+        (image * y.size * x.size * layer.out_channels + packed.channels.begin) * layer.input_size;
     const Range seen{x.start(columns.begin), x.start(columns.end - 1) + x.span()};
     const EvenTiles tiles(columns.size(), divide_up(columns.size(), dot.rows));
 
@@ -169,7 +173,9 @@ class DepthwiseStep final : public Step {
           scratch,
           std::ssize(phase.bands) * x.kernel,
           x.stride * pixel_size(packed),
-          x.stride == 1 && x.dilation == 1 ? x.kernel : 0};
+          x.stride == 1 && x.dilation == 1 ? x.kernel : 0,
+          kernel_.wide,
+          layer.upper_bias.empty() ? nullptr : &layer.upper_bias[packed.channels.begin]};
     };
     const DepthwiseTask tasks[kPhases] = {task_of(kernel_.phases[0]), task_of(kernel_.phases[1])};
 
@@ -179,7 +185,8 @@ class DepthwiseStep final : public Step {
     for (Index row = rows.begin, first_slot = 0; row < rows.end; ++row) {
       const int phase = row & 1;
       for (const Index band : kernel_.phases[phase].bands) {
-        const Index top = (row - phase) * y.stride + band * dot.band_rows, slot = slot_of(band, first_slot);
+        const Index top = (row - phase) * y.stride + band * kernel_.band_rows,
+                    slot = slot_of(band, first_slot);
         if (tags[slot] == top) continue;
         for (int plane = 0; plane < layer.planes; ++plane) {
           fill_band(layer.input(data, plane) + start, plane, packed, top - y.before, seen, tags[slot] < 0,
@@ -209,12 +216,14 @@ class DepthwiseStep final : public Step {
   void fill_band(const std::uint8_t* input, int plane, const PackedPanel& packed, Index top, Range columns,
                  bool margins, std::uint8_t* band) const {
     const DotKernels& dot = kernel_.dot;
-    const Index channels = kernel_.layer.out_channels, size = pixel_size(packed);
+    const Index step = kernel_.layer.out_channels * kernel_.layer.input_size, size = pixel_size(packed);
     const Index begin = std::clamp<Index>(0, columns.begin, columns.end);
     const Index end = std::clamp(window_.x.size, begin, columns.end);
     if (margins) {
-      const auto zero_point = static_cast<std::uint8_t>(kernel_.layer.zero_point(plane) - dot.input_offset);
-      const std::uint32_t word = zero_point * (dot.band_rows == kQuad ? 0x01010101u : 0x00010001u);
+      // Each offset is zero or the sign bit.
+      const int zero_point =
+          kernel_.layer.zero_point(plane) ^ (kernel_.wide ? kWideOffset : dot.input_offset);
+      const std::uint32_t word = zero_point * (kernel_.band_rows == kQuad ? 0x01010101u : 0x00010001u);
       auto* const words = reinterpret_cast<std::uint32_t*>(band);
       std::fill_n(words, (begin - columns.begin) * size / kQuad, word);
       std::fill_n(words + (end - columns.begin) * size / kQuad, (columns.end - end) * size / kQuad, word);
@@ -222,12 +231,13 @@ class DepthwiseStep final : public Step {
     if (begin == end) return;
     const std::uint8_t* const padding = padding_.data() + plane * padding_.size() / kMaxPlanes;
     const std::uint8_t* rows[kQuad];
-    for (Index row = top; row < top + dot.band_rows; ++row) {
+    for (Index row = top; row < top + kernel_.band_rows; ++row) {
       const bool inside = Range{0, window_.y.size}.contains(row);
-      rows[row - top] = inside ? input + (row * window_.x.size + begin) * channels : padding;
+      rows[row - top] = inside ? input + (row * window_.x.size + begin) * step : padding;
     }
-    dot.interleave[packed.vectors - 1](rows, channels, static_cast<int>(packed.channels.size()), end - begin,
-                                       band + (begin - columns.begin) * size);
+    const auto interleave = (kernel_.wide ? dot.interleave_wide : dot.interleave)[packed.vectors - 1];
+    interleave(rows, step, static_cast<int>(packed.channels.size()), end - begin,
+               band + (begin - columns.begin) * size);
   }
 
   const Depthwise& kernel_;

@@ -6,56 +6,54 @@ namespace quantkit {
 
 void Gathering::gather(std::uint8_t* const* data, int plane, Index group, Range pixels,
                        std::uint8_t* rows) const {
-  const Range interior = window_.x.interior();
-  for (Index pixel = pixels.begin; pixel < pixels.end;) {
-    const Index line = pixel / window_.x.out, column = pixel % window_.x.out;
-    const Index count = interior.contains(column) ? std::min(interior.end - column, pixels.end - pixel) : 1;
-    gather_alike(layer_.input(data, plane), layer_.zero_point(plane), group, line, {column, column + count},
-                 rows + (pixel - pixels.begin) * depth_);
-    pixel += count;
-  }
-}
-
-// For neighbours whose windows all meet the padding in the same way.
-void Gathering::gather_alike(const std::uint8_t* input, std::uint8_t zero_point, Index group, Index line,
-                             Range columns, std::uint8_t* rows) const {
   const Axis &y = window_.y, &x = window_.x;
-  const Index image = line / y.out, row = line % y.out;
-  const Range ys = y.taps(row), xs = x.taps(columns.begin);
   const Index channels = layer_.group_inputs, pixel_size = layer_.groups * channels;
-  const bool whole = ys.size() * xs.size() == layer_.taps();
-  if (!whole) std::memset(rows, zero_point, columns.size() * depth_);
-  if (ys.size() == 0) return;
+  const Index input_size = window_.images * y.size * x.size * pixel_size;
+  const std::uint8_t* const input = layer_.input(data, plane);
+  const std::uint8_t zero_point = layer_.zero_point(plane);
+  const bool joins = layer_.groups == 1 && x.dilation == 1;
+  const Range interior = x.interior();
+  Runs runs{.size = x.kernel * channels,
+            .from_row_step = x.stride * pixel_size,
+            .to_row_step = depth_,
+            .from_run_step = y.dilation * x.size * pixel_size,
+            .to_run_step = x.kernel * channels};
 
-  const Index joined = layer_.groups == 1 && x.dilation == 1 ? xs.size() : 1;
-  const Index top = image * y.size + y.start(row) + ys.begin * y.dilation;
-  for (Index tap = xs.begin; tap < xs.end; tap += joined) {
-    const Index start =
-        (top * x.size + x.start(columns.begin) + tap * x.dilation) * pixel_size + group * channels;
-    Runs runs{.from = input + start,
-              .to = rows + (ys.begin * x.kernel + tap) * channels,
-              .size = joined * channels,
-              .rows = columns.size(),
-              .from_row_step = x.stride * pixel_size,
-              .to_row_step = depth_,
-              .runs = ys.size(),
-              .from_run_step = y.dilation * x.size * pixel_size,
-              .to_run_step = x.kernel * channels};
-
-    // A loose copy needs every stray byte to be overwritten later, and the input to go on for long enough.
-    Index loose = 0;
-    if (whole && joined == x.kernel) {
-      const Index last_run_end = start + (runs.runs - 1) * runs.from_run_step + runs.size;
-      const Index room = window_.images * y.size * x.size * pixel_size - last_run_end - kCopySlack;
-      loose = runs.rows = room < 0 ? 0 : std::min(columns.size(), room / runs.from_row_step + 1);
-      dot_.copy_loosely(runs);
-    }
-    for (Index pixel = loose; pixel < columns.size(); ++pixel) {
-      for (Index run = 0; run < runs.runs; ++run) {
-        std::memcpy(runs.to + pixel * runs.to_row_step + run * runs.to_run_step,
-                    runs.from + pixel * runs.from_row_step + run * runs.from_run_step, runs.size);
+  Index column = pixels.begin % x.out, row = pixels.begin / x.out % y.out,
+        image = pixels.begin / x.out / y.out;
+  for (Index left = pixels.size(); left > 0; column = 0) {
+    const Range ys = y.taps(row);
+    const Index top = (image * y.size + y.start(row) + ys.begin * y.dilation) * x.size;
+    const Index end = std::min(x.out, column + left);
+    left -= end - column;
+    while (column < end) {
+      const Index start = (top + x.start(column)) * pixel_size + group * channels;
+      // A loose copy needs every stray byte to be overwritten later, and the input to go on for long enough.
+      Index count = joins && ys.size() == y.kernel && interior.contains(column)
+                        ? std::min(interior.end, end) - column
+                        : 0;
+      const Index room = input_size - (start + (y.kernel - 1) * runs.from_run_step + runs.size + kCopySlack);
+      if ((count - 1) * runs.from_row_step > room) count = room < 0 ? 0 : room / runs.from_row_step + 1;
+      if (count > 0) {
+        runs.from = input + start, runs.to = rows, runs.rows = count, runs.runs = y.kernel;
+        dot_.copy_loosely(runs);
+      } else {
+        count = 1;
+        const Range xs = x.taps(column);
+        if (ys.size() * xs.size() < y.kernel * x.kernel) std::memset(rows, zero_point, y.kernel * runs.size);
+        const Index joined = joins ? xs.size() : 1;
+        for (Index run = 0; run < ys.size(); ++run) {
+          for (Index tap = xs.begin; tap < xs.end; tap += joined) {
+            std::memcpy(rows + (ys.begin + run) * runs.size + tap * channels,
+                        input + (start + run * runs.from_run_step + tap * x.dilation * pixel_size),
+                        joined * channels);
+          }
+        }
       }
+      column += count;
+      rows += count * depth_;
     }
+    if (++row == y.out) row = 0, ++image;
   }
 }
 

@@ -15,9 +15,6 @@ class Gathering {
   void gather(std::uint8_t* const* data, int plane, Index group, Range pixels, std::uint8_t* rows) const;
 
  private:
-  void gather_alike(const std::uint8_t* input, std::uint8_t zero_point, Index group, Index line,
-                    Range columns, std::uint8_t* rows) const;
-
   const DotKernels& dot_;
   const Layer& layer_;
   const Window window_;

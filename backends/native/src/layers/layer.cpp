@@ -69,8 +69,7 @@ Epilogue read_epilogue(const Attributes& attributes) {
     std::ranges::copy(attributes.array<float>("gate_coefficients", curve.terms), curve.coefficients);
   }
   const bool straight = curve.terms == 0 || (curve.terms == 1 && curve.limit * curve.coefficients[0] >= 0.5f);
-  epilogue.in_registers =
-      epilogue.output == Stored::kBytes && epilogue.residual <= Stored::kBytes && straight;
+  epilogue.in_registers = epilogue.output <= Stored::kWide && epilogue.residual <= Stored::kBytes && straight;
   return epilogue;
 }
 
@@ -82,24 +81,30 @@ Layer::Layer(const Attributes& attributes)
       groups(attributes.integer("groups", 1)),
       out_channels(attributes.integer("out_channels", 1)),
       group_inputs(attributes.integer("group_inputs", 1)),
-      input_zero_point(static_cast<std::uint8_t>(attributes.integer("x_zero_point", 0, 255))),
+      input_size(attributes.integer("x_size", 1, 2)),
+      input_zero_point(static_cast<int>(attributes.integer("x_zero_point", 0, (1 << 8 * input_size) - 1))),
       epilogue(read_epilogue(attributes)),
-      planes(static_cast<int>(attributes.integer("x_size", 1, kMaxPlanes))) {
+      planes(static_cast<int>(attributes.integer("planes", 1, kMaxPlanes / input_size))) {
   require(out_channels % groups == 0, "the groups do not divide the output channels");
   require(checked_product(taps(), group_inputs) <= INT32_MAX, "a filter is too large");
   if (attributes.arrays.contains("row_bias")) {
     require(planes == 1 && epilogue.output == Stored::kFloats, "scaled rows go from bytes to floats");
     row_bias = per_channel<float>(attributes, "row_bias", out_channels);
   }
+  if (attributes.arrays.contains("upper_bias")) {
+    upper_bias = per_channel<std::int32_t>(attributes, "upper_bias", out_channels);
+  }
   if (planes == 1) return;
-  high_zero_point = static_cast<std::uint8_t>(attributes.integer("high_zero_point", 0, 255));
+  high_zero_point = static_cast<int>(attributes.integer("high_zero_point", 0, 255));
   sums_fit_int32 = attributes.flag("sums_fit_int32");
   high_bias = per_channel<std::int32_t>(attributes, "high_bias", out_channels);
 }
 
 std::vector<std::uint8_t> Layer::padding(Index size) const {
   std::vector<std::uint8_t> bytes;
-  for (int plane = 0; plane < planes; ++plane) bytes.insert(bytes.end(), size, zero_point(plane));
+  for (int plane = 0; plane < planes; ++plane)
+    bytes.insert(bytes.end(), size * input_size, zero_point(plane));
+  for (Index item = 0; input_size > 1 && item < size; ++item) bytes[2 * item + 1] = input_zero_point >> 8;
   return bytes;
 }
 
@@ -107,7 +112,7 @@ Window Layer::place(const Operands& operands, const Attributes& attributes) cons
   require(std::ssize(operands) == 1 + planes + has_residual() + scales_rows(),
           "a layer has the wrong number of operands");
   const Window window = Window::place(y, x, operands, attributes, groups * group_inputs, out_channels,
-                                      size_of(epilogue.output));
+                                      size_of(epilogue.output), input_size);
   require(!has_residual() || operands[2].is_dense(operands[0].shape, size_of(epilogue.residual)),
           "a residual must match the output");
   require(planes == 1 || operands.back().is_dense(operands[1].shape, 1), "the planes of an input must match");
@@ -133,22 +138,21 @@ Weights::Weights(const Layer& layer, const Attributes& attributes)
   }
 }
 
-void Weights::centered(Index channel, std::int16_t* __restrict row) const {
-  const std::uint8_t* values = values_.data() + channel * taps_ * inputs_;
+void Weights::centered(Index channel, std::int16_t* row, std::span<const Index> places) const {
+  const std::uint8_t* const values = values_.data() + channel * taps_ * inputs_;
   const std::uint8_t sign_bit = sign_bit_;
   const auto zero_point = static_cast<std::int16_t>(zero_points_[channel] + sign_bit);
   const Index taps = taps_, inputs = inputs_;
   for (Index tap = 0; tap < taps; ++tap) {
-    std::int16_t* const to = row + tap * inputs;
+    std::int16_t* __restrict const to = row + (places.empty() ? tap * inputs : places[tap]);
     if (taps == 1) {
       std::copy_n(values, inputs, to);
     } else {
       _Pragma("GCC unroll 8") for (Index input = 0; input < inputs; ++input) to[input] =
           values[input * taps + tap];
     }
+    for (Index i = 0; i < inputs; ++i) to[i] = static_cast<std::int16_t>((to[i] ^ sign_bit) - zero_point);
   }
-  for (Index i = 0; i < taps * inputs; ++i)
-    row[i] = static_cast<std::int16_t>((row[i] ^ sign_bit) - zero_point);
 }
 
 std::vector<Range> split_channels(Index first, Index count, const DotKernels& dot) {
@@ -198,9 +202,11 @@ void PackedPanel::pack(const Layer& layer, const Weights& weights, std::span<std
 
 void PackedPanel::pack_pairs(const Layer& layer, const Weights& weights, std::span<const std::int16_t> rows) {
   const Index depth = quads_ * 2;
+  const int offset = layer.input_size > 1 ? kWideOffset : 0;
   if (channels.size() < width_) std::memset(memory_.get(), 0, size());
   for (Index lane = 0; lane < channels.size(); ++lane) {
-    pack_constants(layer, weights, lane, total_of(&rows[lane * depth], depth) * -layer.input_zero_point);
+    pack_constants(layer, weights, lane,
+                   total_of(&rows[lane * depth], depth) * (offset - layer.input_zero_point));
   }
   pack_words(rows.data());
 }
@@ -304,8 +310,10 @@ void PackedPanel::prefetch_lists() const {
   }
 }
 
-std::vector<PackedPanel> pack_panels(const Layer& layer, const Attributes& attributes, Index depth,
-                                     Index taps, const DotKernels& dot, WeightStore& store) {
+std::vector<PackedPanel> pack_panels(const Layer& layer, const Attributes& attributes, const Packing& packing,
+                                     const DotKernels& dot, WeightStore& store) {
+  require(layer.input_size == 1, "only a depthwise conv takes 16 bits whole");
+  const Index depth = packing.depth, taps = packing.taps;
   const Weights weights(layer, attributes);
   std::vector<PackedPanel> panels;
   const Index group_outputs = layer.out_channels / layer.groups;
@@ -317,12 +325,14 @@ std::vector<PackedPanel> pack_panels(const Layer& layer, const Attributes& attri
   const bool large = depth * layer.out_channels >= kSharedPacking && attributes.numbers.contains("threads");
   Team team(large ? static_cast<int>(attributes.integer("threads", 1, kMaxThreads)) : 1);
   team.for_each(std::ssize(panels), [&](Index index, int) {
-    const Range channels = panels[index].channels;
+    PackedPanel& packed = panels[index];
+    const Range channels = packed.channels;
     std::vector<std::int16_t> rows(channels.size() * depth);
     for (Index lane = 0; lane < channels.size(); ++lane) {
-      weights.centered(channels.begin + lane, &rows[lane * depth]);
+      weights.centered(channels.begin + lane, &rows[lane * depth], packing.places);
     }
-    panels[index].pack(layer, weights, rows, taps, dot, /*allow_flips=*/taps == 1);
+    packed.pack(layer, weights, rows, taps, dot, /*allow_flips=*/taps == 1);
+    if (packing.arrange) packing.arrange(packed.weights(), depth / kQuad / dot.lanes, packed.vectors);
   });
   return panels;
 }

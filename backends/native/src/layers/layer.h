@@ -10,7 +10,7 @@ constexpr Index size_of(Stored stored) {
   return stored == Stored::kBytes ? 1 : stored == Stored::kWide ? 2 : 4;
 }
 
-// A 16-bit input comes as two planes: its low bytes, and its high ones.
+// A 16-bit input comes as two planes: its low bytes, and its high ones. A depthwise conv may take it whole.
 constexpr int kMaxPlanes = 2;
 
 // The shape of a layer, and what happens to its sums.
@@ -29,7 +29,7 @@ struct Layer {
   const std::uint8_t* input(std::uint8_t* const* data, int plane) const {
     return data[plane ? 2 + has_residual() : 1];
   }
-  std::uint8_t zero_point(int plane) const { return plane ? high_zero_point : input_zero_point; }
+  int zero_point(int plane) const { return plane ? high_zero_point : input_zero_point; }
   // `size` zero points for each plane.
   std::vector<std::uint8_t> padding(Index size) const;
 
@@ -46,13 +46,16 @@ struct Layer {
 
   Slide y, x;
   Index groups, out_channels, group_inputs;
-  std::uint8_t input_zero_point;  // Of the first plane, like the bias that is packed.
+  Index input_size;      // Of an item of a plane.
+  int input_zero_point;  // Of the first plane, like the bias that is packed.
   Epilogue epilogue;
   std::vector<float> row_bias;  // Empty unless each pixel has a factor, after which this is added.
+  // The bias over 2^16. Empty unless the input has 16 bits in one plane, and the sums can pass int32.
+  std::vector<std::int32_t> upper_bias;
 
   int planes;
   // The rest is for a second plane.
-  std::uint8_t high_zero_point = input_zero_point;
+  int high_zero_point = input_zero_point;
   bool sums_fit_int32 = false;
   std::vector<std::int32_t> high_bias;  // To add to its sums, which start from the packed bias too.
 };
@@ -62,8 +65,9 @@ class Weights {
  public:
   Weights(const Layer&, const Attributes&);
 
-  // One output channel's weights less their zero point, in the order (y, x, in channel).
-  void centered(Index channel, std::int16_t* row) const;
+  // One output channel's weights less their zero point, in the order (y, x, in channel), or with each
+  // tap at its place.
+  void centered(Index channel, std::int16_t* row, std::span<const Index> places = {}) const;
 
   std::span<const std::int32_t> bias;
   std::span<const float> multipliers, gains, shifts;  // The last two only with an activation.
@@ -130,11 +134,18 @@ class PackedPanel {
   std::vector<std::uint8_t> flips_;
 };
 
-// All panels of a dense or grouped layer. Each channel's weights are padded to `depth`, in `taps` equal
-// parts.
-std::vector<PackedPanel> pack_panels(const Layer&, const Attributes&, Index depth, Index taps,
-                                     const DotKernels&, WeightStore&);
+// How one channel's weights lie in a panel.
+struct Packing {
+  Index depth, taps;              // They are padded to `depth`, in `taps` equal parts.
+  std::span<const Index> places;  // Of each tap of the window. Empty if they follow each other.
+  void (*arrange)(std::uint8_t* weights, Index steps, int vectors) = nullptr;  // See MatrixKernels.
+};
 
+// All panels of a dense or grouped layer.
+std::vector<PackedPanel> pack_panels(const Layer&, const Attributes&, const Packing&, const DotKernels&,
+                                     WeightStore&);
+
+// Gives null for a layer that dot products would run faster.
 KernelFactory make_matrix_conv;
 
 }  // namespace quantkit

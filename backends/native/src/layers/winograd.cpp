@@ -11,15 +11,15 @@ namespace quantkit::winograd {
 namespace {
 
 // Each block transforms all weights anew, which costs as much as two or three more tiles.
-constexpr Index kFewestTiles = 16, kMostTiles = 64;
+constexpr Index kFewestTiles = 16, kMostTiles = 128;
 // Each item transforms its block's inputs, which costs as much as a few more output channels.
 constexpr Index kItemChannels = 128;
 // The vector instructions that transform a vector of filters, of a tile's inputs, and of its outputs.
 constexpr double kFilterCost = 130, kInputCost = 250, kOutputCost = 150;
 // Those of a product of quads and of pairs, without VNNI. The first includes a few extra weights.
 constexpr double kSaturatingQuadCost = 3.4, kSaturatingPairCost = 2;
-// The direct loops are nearer to their peak.
-constexpr double kLeastGain = 1.1;
+// The direct loops are this much nearer to their peak, with VNNI and without.
+constexpr double kLeastGain = 1.2;
 
 DotKernels with_whole_weights(DotKernels dot) {
   dot.pairs_saturate = false;

@@ -26,17 +26,19 @@ struct Accumulators : TileShape<Isa, Rows, Vectors> {
   }
 
   // For rows that belong to neighbouring pixels.
-  QK_INLINE void store_run(const PanelTask& task, Index first_pixel) const {
+  QK_INLINE void store_run(const PanelTask& task, Index first_pixel,
+                           const std::int32_t* upper_bias = nullptr) const {
     const Index step = task.destination.channels_per_pixel;
     Index offsets[Rows] = {opaque<Isa>(first_pixel) * step};
     QK_UNROLL for (int row = 1; row < Rows; ++row) offsets[row] = opaque<Isa>(offsets[row - 1] + step);
-    store(task, offsets);
+    store(task, offsets, upper_bias);
   }
 
   // `offsets` say where each row belongs, in elements.
-  QK_INLINE void store(const PanelTask& task, const Index (&offsets)[Rows]) const {
+  QK_INLINE void store(const PanelTask& task, const Index (&offsets)[Rows],
+                       const std::int32_t* upper_bias = nullptr) const {
     if (task.epilogue.in_registers) [[likely]] {
-      store_in_registers<Isa, Rows, Vectors>(sums, task, offsets);
+      store_in_registers<Isa, Rows, Vectors>(sums, task, offsets, upper_bias);
       return;
     }
     if (task.epilogue.output == Stored::kPartialSums) {
@@ -56,7 +58,9 @@ struct Accumulators : TileShape<Isa, Rows, Vectors> {
       places[row] = offsets[source];
       QK_UNROLL for (int v = 0; v < Vectors; ++v) spilled[row][v] = sums[source][v];
     }
-    for (int row = 0; row < kEven; row += 2) store_two_rows<Isa, Vectors>(spilled + row, task, places + row);
+    for (int row = 0; row < kEven; row += 2) {
+      store_two_rows<Isa, Vectors>(spilled + row, task, places + row, upper_bias);
+    }
   }
 };
 

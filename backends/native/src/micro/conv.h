@@ -48,6 +48,16 @@ struct ConvTile : Accumulators<Isa, Rows, Vectors> {
     });
   }
 
+  // From the end of the pass over a 16-bit input's high bytes to the start of that over its low ones.
+  QK_INLINE void shift_high_sums(const ConvTask& task) {
+    using Words = VectorOf<std::uint32_t, sizeof(Ints)>;  // The sums may wrap on the way.
+    QK_UNROLL for (int v = 0; v < Vectors; ++v) {
+      const Words bias = (load<Isa, Words>(task.high_bias + v * Isa::kLanes) << 8) +
+                         load<Isa, Words>(task.panel.bias + v * Isa::kLanes);
+      QK_UNROLL for (auto& row : this->sums) row[v] = Ints((Words(row[v]) << 8) + bias);
+    }
+  }
+
   // `inputs` point at the first of the taps.
   QK_INLINE void multiply_taps(ConvTask& task, Index first_tap, Index end_tap) {
     const Panel& panel = task.panel;
@@ -95,6 +105,14 @@ struct ConvTile : Accumulators<Isa, Rows, Vectors> {
       }
     }
   }
+
+  QK_INLINE void multiply_rows(ConvTask& task, const std::uint8_t* input, Index first_pixel) {
+    inputs[0] = input + first_pixel * task.bytes_per_pixel;
+    QK_UNROLL for (int row = 1; row < Rows; ++row) {
+      inputs[row] = opaque<Isa>(inputs[row - 1] + task.bytes_per_pixel);
+    }
+    multiply_taps(task, 0, 1);
+  }
 };
 
 template <class Isa, int Rows, int Vectors>
@@ -120,12 +138,12 @@ template <class Isa, int Rows, int Vectors>
 void pointwise_tiles(ConvTask& task, Index first_pixel, Index tiles) {
   for (Index pixel = first_pixel; pixel < first_pixel + tiles * Rows; pixel += Rows) {
     ConvTile<Isa, Rows, Vectors> sums(task.panel);
-    sums.inputs[0] = task.input + pixel * task.bytes_per_pixel;
-    QK_UNROLL for (int row = 1; row < Rows; ++row) {
-      sums.inputs[row] = opaque<Isa>(sums.inputs[row - 1] + task.bytes_per_pixel);
-    }
     if (task.epilogue.residual == Stored::kFloats) sums.prefetch_floats(task.destination, pixel);
-    sums.multiply_taps(task, 0, 1);
+    if (task.high_input) [[unlikely]] {
+      sums.multiply_rows(task, task.high_input, pixel);
+      sums.shift_high_sums(task);
+    }
+    sums.multiply_rows(task, task.input, pixel);
     sums.store_run(task, pixel);
   }
 }

@@ -1,7 +1,7 @@
 // Depthwise conv: a lane holds one channel of four input rows, so a dot product covers four taps.
 //
 // Where pairs of bytes could saturate, a lane holds two rows in 16 bits instead. One of a filter's few
-// weights is always 127, so nearly every quad would need an extra pass.
+// weights is always 127, so nearly every quad would need an extra pass. A 16-bit input has the same lanes.
 #pragma once
 
 #include "micro/accumulators.h"
@@ -31,14 +31,32 @@ void interleave_rows(const std::uint8_t* const* rows, Index bytes_per_pixel, int
   }
 }
 
+template <class Isa, int Vectors>
+void interleave_wide(const std::uint8_t* const* rows, Index bytes_per_pixel, int channels, Index pixels,
+                     std::uint8_t* pairs) {
+  using Words = VectorOf<std::uint32_t, sizeof(typename Isa::Ints)>;
+  const std::uint8_t *const upper = rows[0], *const lower = rows[1];
+  for (Index pixel = 0; pixel < pixels; ++pixel) {
+    QK_UNROLL for (int v = 0; v < Vectors; ++v, pairs += sizeof(Words)) {
+      const auto read = [&](const std::uint8_t* row) QK_INLINED {
+        const auto* const items = reinterpret_cast<const std::uint16_t*>(row + pixel * bytes_per_pixel);
+        return Words(Isa::widen(items + v * Isa::kLanes, TileShape<Isa, 1, Vectors>::lanes_in(v, channels)));
+      };
+      const Words woven = (read(upper) | read(lower) << 16) ^ kWideOffset * 0x00010001u;
+      std::memcpy(pairs, &woven, sizeof woven);
+    }
+  }
+}
+
 template <class Isa, int Rows, int Vectors>
 struct DepthwiseTile : Accumulators<Isa, Rows, Vectors> {
   using Accumulators<Isa, Rows, Vectors>::Accumulators;
   using Accumulators<Isa, Rows, Vectors>::kQuadBytes;
   using Ints = typename Isa::Ints;
 
+  template <bool Pairs = Isa::kPairsSaturate>
   QK_INLINE static void dot(Ints& sums, Ints input, Ints weights) {
-    if constexpr (Isa::kPairsSaturate) {
+    if constexpr (Pairs) {
       Isa::dot_pairs(sums, input, weights);
     } else {
       Isa::dot(sums, input, weights);
@@ -46,12 +64,13 @@ struct DepthwiseTile : Accumulators<Isa, Rows, Vectors> {
   }
 
   // `source` is what the first pixel multiplies the quad by, and `step` leads to the next pixel's.
+  template <bool Pairs = Isa::kPairsSaturate>
   QK_INLINE void multiply_quad(const std::uint8_t* source, Index step, const std::int8_t* packed) {
     Ints weights[Vectors];
     QK_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load<Isa>(packed + v * sizeof(Ints));
     QK_UNROLL for (int row = 0; row < Rows; ++row, source = opaque<Isa>(source + step)) {
       QK_UNROLL for (int v = 0; v < Vectors; ++v) {
-        dot(this->sums[row][v], load<Isa>(source + v * sizeof(Ints)), weights[v]);
+        dot<Pairs>(this->sums[row][v], load<Isa>(source + v * sizeof(Ints)), weights[v]);
       }
     }
   }
@@ -90,7 +109,10 @@ void depthwise_tiles(const DepthwiseTask& task, const Index* sources, Index firs
     };
     // `dot_pairs` needs a register for its products, but can take its input from memory.
     constexpr int kSpareRegisters = Isa::kRegisters - Rows * Vectors - 1 + Isa::kPairsSaturate;
-    if (task.sliding_width == 3 && kSpareRegisters > 3) {
+    if (!Isa::kPairsSaturate && task.wide) {
+      each_quad(1, [&](auto source, auto weights)
+                       QK_INLINED { sums.template multiply_quad<true>(source, step, weights); });
+    } else if (task.sliding_width == 3 && kSpareRegisters > 3) {
       each_quad(3, [&](auto source, auto weights) QK_INLINED { sums.template slide<3>(source, weights); });
     } else if (task.sliding_width == 5 && kSpareRegisters > 5) {
       each_quad(5, [&](auto source, auto weights) QK_INLINED { sums.template slide<5>(source, weights); });
@@ -101,7 +123,7 @@ void depthwise_tiles(const DepthwiseTask& task, const Index* sources, Index firs
       sums.multiply_quad(bands + sources[panel.extra_quads[extra]], step,
                          panel.extra_weights + extra * sums.kQuadBytes);
     }
-    sums.store_run(task, first_pixel + column);
+    sums.store_run(task, first_pixel + column, task.upper_bias);
   }
 }
 

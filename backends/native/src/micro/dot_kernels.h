@@ -29,7 +29,7 @@ struct Curve {
 struct Epilogue {
   Stored residual, output;
   bool clips;         // False where saturating does the same as `low` and `high`.
-  bool in_registers;  // Bytes in and out, and no GELU: what layers with short sums have.
+  bool in_registers;  // A quantized output, no residual but of bytes, and no GELU: usual with short sums.
   float residual_multiplier;
   std::int32_t residual_zero_point;
   std::int32_t zero_point;
@@ -86,6 +86,9 @@ struct Tile {
 
 struct ConvTask : PanelTask {
   const std::uint8_t* input;
+  // Null, or for `pointwise` the high bytes of a 16-bit input whose sums fit int32, and what those sums lack.
+  const std::uint8_t* high_input = nullptr;
+  const std::int32_t* high_bias;
   Index bytes_per_pixel;
   Index quads_per_tap;
   const Span* spans;
@@ -94,11 +97,17 @@ struct ConvTask : PanelTask {
   Index prefetch_step;
 };
 
+// What `interleave_wide` subtracts from each input.
+constexpr int kWideOffset = 1 << 15;
+
 struct DepthwiseTask : PanelTask {
   const std::uint8_t* bands;
   Index quads;
   Index source_step;    // In a band, from one output pixel to the next.
   Index sliding_width;  // That of the window, if it has no gaps and moves by one pixel; otherwise 0.
+  bool wide;            // The input has 16 bits, and a band two rows of them.
+  // The bias over 2^16. Null unless it can take the sums past int32.
+  const std::int32_t* upper_bias;
 };
 
 // The partial sums of a few pixels, from the low and the high bytes of their input.
@@ -140,6 +149,10 @@ struct DotKernels {
   // Makes a quad of each channel of four rows, for `pixels` pixels. Indexed by [vectors - 1].
   void (*interleave[kMaxVectors])(const std::uint8_t* const* rows, Index bytes_per_pixel, int channels,
                                   Index pixels, std::uint8_t* quads);
+
+  // The same for two rows of 16 bits, which it makes signed.
+  void (*interleave_wide[kMaxVectors])(const std::uint8_t* const* rows, Index bytes_per_pixel, int channels,
+                                       Index pixels, std::uint8_t* pairs);
 
   // Adds up partial sums, and stores the results. Indexed by [vectors - 1].
   void (*join_bytes[kMaxVectors])(const PanelTask&, const ByteSums&);

@@ -29,6 +29,7 @@ constexpr void add_tiles(DotKernels& dot) {
   dot.pointwise[Rows - 1][Vectors - 1] = pointwise_tiles<Isa, Rows, Vectors>;
   dot.depthwise[Rows - 1][Vectors - 1] = depthwise_tiles<Isa, Rows, Vectors>;
   dot.interleave[Vectors - 1] = interleave_rows<Isa, Vectors>;
+  dot.interleave_wide[Vectors - 1] = interleave_wide<Isa, Vectors>;
   dot.join_bytes[Vectors - 1] = join_bytes<Isa, Vectors>;
   if constexpr (Rows > 1) {
     add_tiles<Isa, Rows - 1, Vectors>(dot);

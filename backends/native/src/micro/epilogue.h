@@ -46,6 +46,8 @@ struct Values : TileShape<Isa, Rows, Vectors> {
 
   Floats at[Rows][Vectors];
 
+  Values() = default;
+
   // The sums are Ints, or Floats that they have been rounded to.
   template <class Sums>
   QK_INLINE Values(const Sums (*sums)[Vectors], const Panel& panel) {
@@ -53,6 +55,26 @@ struct Values : TileShape<Isa, Rows, Vectors> {
       const Floats multiplier = of_channels(panel.multipliers, v);
       at[row][v] = __builtin_convertvector(sums[row][v], Floats) * multiplier;
     });
+  }
+
+  // With `upper_bias`, the sums may have wrapped, but only because of that part of their bias.
+  QK_INLINE Values(const Ints (*sums)[Vectors], const Panel& panel, const std::int32_t* upper_bias) {
+    if (!upper_bias) [[likely]] {
+      *this = Values(sums, panel);
+      return;
+    }
+    using Words = VectorOf<std::uint32_t, sizeof(Ints)>;
+    each([&](int row, int v) QK_INLINED {
+      const Ints bias = load<Isa>(upper_bias + v * kLanes);
+      const Ints upper = (Ints(Words(sums[row][v]) - (Words(bias) << 16)) >> 16) + bias;
+      at[row][v] = long_sum(upper, sums[row][v]) * of_channels(panel.multipliers, v);
+    });
+  }
+
+  // The upper 24 bits and the lower 16 are each exact as floats, so their sum is rounded only once.
+  QK_INLINE static Floats long_sum(Ints upper, Ints wrapped) {
+    return Isa::fma(__builtin_convertvector(upper, Floats), splat(0x1p16f),
+                    __builtin_convertvector(wrapped & 0xFFFF, Floats));
   }
 
   QK_INLINE void scale_rows(const Destination& destination, const Index* offsets) {
@@ -69,9 +91,12 @@ struct Values : TileShape<Isa, Rows, Vectors> {
   QK_INLINE void add_integers(const PanelTask& task, const Index* offsets) {
     const auto* const residual = reinterpret_cast<const Item*>(task.destination.residual);
     const Floats multiplier = splat(task.epilogue.residual_multiplier);
+    // The low bits of this float count units. A conversion would take the ports that multiply.
+    const Ints units = Ints(splat(0x1p23f));
+    const Floats zero_point = Floats(units | task.epilogue.residual_zero_point);
     each([&](int row, int v) QK_INLINED {
       const Ints stored = Isa::widen(residual + offsets[row] + v * kLanes, lanes_in(v, task.panel.channels));
-      at[row][v] = Isa::fma(to_floats(stored - task.epilogue.residual_zero_point), multiplier, at[row][v]);
+      at[row][v] = Isa::fma(Floats(units | stored) - zero_point, multiplier, at[row][v]);
     });
   }
 
@@ -147,29 +172,29 @@ struct Values : TileShape<Isa, Rows, Vectors> {
   QK_INLINE static Floats of_channels(const float* values, int v) {
     return load<Isa, Floats>(values + v * kLanes);
   }
-  QK_INLINE static Floats to_floats(Ints ints) { return __builtin_convertvector(ints, Floats); }
   QK_INLINE static Floats splat(float value) { return value - Floats{}; }
 };
 
-// Bytes in and out, and no GELU: small enough to inline into every tile.
+// What `Epilogue::in_registers` allows, which is small enough to inline into every tile.
 template <class Isa, int Rows, int Vectors>
 QK_INLINE void store_in_registers(const typename Isa::Ints (*sums)[Vectors], const PanelTask& task,
-                                  const Index* offsets) {
+                                  const Index* offsets, const std::int32_t* upper_bias) {
   const Epilogue& epilogue = task.epilogue;
-  Values<Isa, Rows, Vectors> values(sums, task.panel);
+  Values<Isa, Rows, Vectors> values(sums, task.panel, upper_bias);
   if (task.destination.residual) values.template add_integers<std::uint8_t>(task, offsets);
   if (epilogue.curve.terms > 0) values.gate_linearly(task.panel, epilogue.curve);
   if (epilogue.clips) values.clip(epilogue);
+  if (epilogue.output == Stored::kWide) return values.template round<std::uint16_t>(task, offsets);
   values.template round<std::uint8_t>(task, offsets);
 }
 
 // Tiles of all heights share this, whose two rows keep the units busy through a polynomial.
 template <class Isa, int Vectors>
 [[gnu::noinline]] void store_two_rows(const typename Isa::Ints (*sums)[Vectors], const PanelTask& task,
-                                      const Index* offsets) {
+                                      const Index* offsets, const std::int32_t* upper_bias = nullptr) {
   using Pair = Values<Isa, 2, Vectors>;
   if (task.epilogue.output == Stored::kSums) return Pair::store_words(sums, task, offsets);
-  Pair(sums, task.panel).finish(task, offsets);
+  Pair(sums, task.panel, upper_bias).finish(task, offsets);
 }
 
 }  // namespace quantkit

@@ -6,8 +6,18 @@
 #include <type_traits>
 
 #include "micro/lanes.h"
+#include "micro/matrix_kernels.h"
+#include "micro/prefetch.h"
 
 namespace quantkit {
+
+// For a matrix unit whose steps follow each other, with nothing between them. See micro/matrix.h.
+template <class Isa>
+struct NoSideWork {
+  QK_INLINE static Index offset(Index step) { return step * sizeof(typename Isa::Ints); }
+  QK_INLINE static void turn() {}
+  QK_INLINE static void handover() {}
+};
 
 template <class Isa, class Item>
 struct Product : Lanes<Isa> {
@@ -112,12 +122,19 @@ struct Product : Lanes<Isa> {
   template <int Vectors>
   QK_INLINE static void run_blocks(const ProductTask& task, Index column, int columns,
                                    const Words (&column_terms)[Vectors]) {
-    const Index depth = (task.depth + kSize - 1) / kSize * kSize;
-    Isa::arrange(task.panel, depth, Vectors);
-    [[maybe_unused]] const typename Isa::MatrixUnit unit;
+    MatrixBlock block{.pitch = task.pitch,
+                      .steps = (task.depth + kSize - 1) / kSize,
+                      .weights = reinterpret_cast<const std::int8_t*>(task.panel)};
+    Isa::arrange(task.panel, block.steps, Vectors);
+    Isa::acquire();
+    typename Isa::template MatrixUnit<Vectors> unit;
     for (Index first = 0; first < task.rows; first += Isa::kBlockRows) {
       Ints sums[Isa::kBlockRows][Vectors];
-      Isa::multiply_block(sums, task.staged + first * task.pitch, task.pitch, task.panel, depth);
+      block.input = task.staged + first * task.pitch;
+      block.rows = smaller(task.rows - first, Isa::kBlockRows);
+      NoSideWork<Isa> none;
+      unit.multiply(sums, block, none);
+      unit.flush();
       for (Index row = first; row < smaller(first + Isa::kBlockRows, task.rows); ++row) {
         Ints whole[Vectors];
         QK_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -126,6 +143,7 @@ struct Product : Lanes<Isa> {
         store_row(task, whole, row, column, columns);
       }
     }
+    Isa::release();
   }
 
   QK_INLINE static Byte* slot(const ProductTask& task, Index word, int turn, int v, int vectors) {
@@ -158,7 +176,9 @@ struct Product : Lanes<Isa> {
         Ints square[kLanes];
         QK_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
           const Index column = smaller(v * kLanes + lane, columns - 1);
-          square[lane] = L::load_some(y + column * task.y.column_step + at, size - at, Ints{});
+          const Byte* from = y + column * task.y.column_step + at;
+          square[lane] = L::load_some(from, size - at, Ints{});
+          if constexpr (kReal) prefetch_page_ahead<Isa>(from);  // A decoder's cache comes from memory.
         }
         L::transpose(square);
         QK_UNROLL for (int i = 0; i < kLanes; ++i) {

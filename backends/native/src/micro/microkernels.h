@@ -16,6 +16,9 @@ struct MatrixKernels;
 namespace winograd {
 struct Kernels;
 }
+namespace blocks {
+struct Kernels;
+}
 
 // How a real result is stored. The bounds hold before the zero point is added.
 struct Storing {
@@ -75,6 +78,9 @@ struct RowTask {
   float* scratch;  // kRowsAtOnce rows, each rounded up to whole cache lines.
 };
 
+// What counts as the largest magnitude of zeros, as in backends/operators/attention.py.
+constexpr float kLeastMagnitude = 0x1p-100f;
+
 // The rows of a softmax or norm that are under way together, so that their waits overlap.
 constexpr int kRowsAtOnce = 4;
 
@@ -100,8 +106,18 @@ struct ProductTask {
 // The largest tile of a matrix product, and the most bytes that its panel takes for each byte of `pitch`.
 constexpr int kProductRows = 4, kProductColumns = 64;
 constexpr int kPanelLines = 2 * kProductColumns;
-// A matrix unit reads whole blocks, which have at most this many rows.
+// A matrix unit reads whole tiles, which have at most this many rows.
 constexpr int kMaxBlockRows = 16;
+
+// sums += shares @ values, one fma after another. `sums` is dense, and `value_step` is in bytes.
+struct MixTask {
+  float* sums;
+  const float* shares;
+  Index share_pitch;
+  const Byte* values;
+  Index value_step;
+  Index rows, depth, columns;
+};
 
 // One output row of a resize, whose pixel i lies `weight[i]` of the way from pixel `low[i]` to `high[i]`.
 struct Line {
@@ -131,6 +147,7 @@ constexpr int kActivations = 8;
 struct Microkernels {
   const DotKernels& dot;
   const winograd::Kernels& winograd;
+  const blocks::Kernels* blocks;
   const MatrixKernels* matrix;  // Null without a matrix unit.
 
   // A BySize goes by the output. A pair goes by whether an input has 16 bits.
@@ -160,6 +177,7 @@ struct Microkernels {
   void (*float_product)(const ProductTask&);
   // Each part is the sums of one byte of `x` with one of `y`, the lowest first, in rows of kProductColumns.
   void (*join_products)(const ProductTask&, const std::int32_t* sums, Index part_step, int parts);
+  void (*mix)(const MixTask&);
 };
 
 }  // namespace quantkit

@@ -114,7 +114,6 @@ struct Rows : Lanes<Isa> {
   }
 
  private:
-  static constexpr float kLeastMagnitude = 0x1p-100f;  // As in backends/operators/attention.py.
   // Every instruction set keeps this many running sums, so that all round alike.
   static constexpr int kStripe = 16, kStripeVectors = kStripe / kLanes;
   static constexpr float kNothing = -__builtin_inff();  // A score whose power is 0.

@@ -6,6 +6,7 @@
 #include "micro/group_norm.h"
 #include "micro/lookup.h"
 #include "micro/matmul.h"
+#include "micro/mixing.h"
 #include "micro/moves.h"
 #include "micro/pool.h"
 #include "micro/resize.h"
@@ -38,7 +39,8 @@ template <class Isa, auto Function>
 constexpr MapRow* kTernary = kMap<Isa, Function, float, float, float, float>;
 
 template <class Isa>
-constexpr Microkernels microkernels(const DotKernels& dot, const winograd::Kernels& winograd) {
+constexpr Microkernels microkernels(const DotKernels& dot, const winograd::Kernels& winograd,
+                                    const blocks::Kernels& blocks) {
   using A = Activations<Isa>;
   using G = GroupNorm<Isa>;
   using E = Elementwise<Isa>;
@@ -48,6 +50,7 @@ constexpr Microkernels microkernels(const DotKernels& dot, const winograd::Kerne
   return {
       .dot = dot,
       .winograd = winograd,
+      .blocks = &blocks,
       .add = {kToAny<Isa, E::add, Byte, Byte>, kToAny<Isa, E::add, EitherWidth, EitherWidth>},
       .mul = {kToAny<Isa, E::mul, Byte, Byte>, kToAny<Isa, E::mul, EitherWidth, EitherWidth>},
       .lookup = {{T::bytes, T::template any<Wide, Byte>, T::template any<float, Byte>},
@@ -91,6 +94,7 @@ constexpr Microkernels microkernels(const DotKernels& dot, const winograd::Kerne
       .byte_product = Product<Isa, Byte>::run,
       .float_product = Product<Isa, float>::run,
       .join_products = Product<Isa, float>::join,
+      .mix = Mixing<Isa>::run,
   };
 }
 

@@ -4,6 +4,7 @@
 // tile kRows by kVectors, and:
 //   input(quads)               prepares input bytes for `dot`
 //   dot(sums, input, weights)  adds the four products of each lane
+//   dot_pairs(sums, input, weights)            the same for lanes that hold two int16
 //   dot_lane<i>(sums, input, weights)          optional: the same with lane i of `input` in every lane
 //   fma(a, b, c)               a * b + c, rounded once
 //   clamp(x, low, high)        NaN becomes `low`
@@ -11,8 +12,7 @@
 //   narrow(values, zero_point, items, count)   rounds half to even, adds, saturates, and writes `count`
 //   interleave(rows, count, quads)             byte i of four rows to lane i, reading only `count`
 //
-// For Winograd's method, and where kPairsSaturate, a lane also holds a pair of int16, in the type Shorts:
-//   dot_pairs(sums, input, weights)            adds the two products of each lane
+// For Winograd's method, and where kPairsSaturate, there is also a vector type Shorts, of int16, and:
 //   input_pairs(bytes)                         each quad to two lanes: its even bytes, and then its odd ones
 //   weight_pairs(quads, factors)               each two signed bytes times two factors, summed
 //   interleave_pairs(upper, lower, count, pairs)   like `interleave`, for two rows

@@ -39,11 +39,9 @@ QK_INLINE void join_rows(const PanelTask& task, const ByteSums& sums) {
       Pair::each([&](int row, int v)
                      QK_INLINED { whole[row][v] = __builtin_convertvector(wrapped[row][v], Floats); });
     } else {
-      // The upper 24 bits and the lower 16 are each exact as floats, so their sum is rounded only once.
       Pair::each([&](int row, int v) QK_INLINED {
         const Ints upper = Ints(high(row, v) + Words(low(row, v) >> 8)) >> 8;
-        whole[row][v] = Isa::fma(__builtin_convertvector(upper, Floats), 0x1p16f - Floats{},
-                                 __builtin_convertvector(wrapped[row][v] & 0xFFFF, Floats));
+        whole[row][v] = Pair::long_sum(upper, wrapped[row][v]);
       });
     }
     Pair(whole, task.panel).finish(task, offsets);

@@ -180,7 +180,13 @@ struct Convolution {
       Shape::each([&](int row, int v) QK_INLINED { sums[row][v] = Ints{}; });
     }
     const std::int16_t* const end = points + 2 * pairs;
+    // The points and the sums of the next tiles follow these, in L2.
+    auto next_points = reinterpret_cast<std::uintptr_t>(points + Rows * kChunk);
+    const std::uintptr_t to_sums = reinterpret_cast<std::uintptr_t>(stored + Rows * kWidth) - next_points;
     do {
+      __builtin_prefetch(reinterpret_cast<const void*>(next_points));
+      __builtin_prefetch(reinterpret_cast<const void*>(next_points + to_sums));
+      next_points += kRows * kChunk * sizeof *points / (kChunk / 2);
       Ints weights[Vectors];
       QK_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load<Isa>(filters + v * 2 * kLanes);
       QK_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -236,6 +242,8 @@ struct Convolution {
         Words line[kInputs], outputs[kOutputs];
         QK_UNROLL for (int row = 0; row < kInputs; ++row) {
           line[row] = load<Isa, Words>(sums + row * kInputs * step + v * kLanes);
+          if (v * sizeof(Ints) % 64 == 0)
+            __builtin_prefetch(sums + row * kInputs * step + v * kLanes + kWidth);
         }
         Transforms<Isa>::output(line, outputs);
         QK_UNROLL for (int row = 0; row < kOutputs; ++row) half[row][v][column] = outputs[row];

@@ -1,3 +1,3 @@
 target_sources(quantkit_kernels PRIVATE
   attention.cpp elementwise.cpp gather.cpp map.cpp masks.cpp matmul.cpp nest.cpp pool.cpp product.cpp
-  group_norm.cpp resize.cpp rows.cpp split.cpp)
+  causal_attention.cpp group_norm.cpp resize.cpp rotary.cpp rows.cpp split.cpp)

@@ -1,5 +1,6 @@
 #include "ops/product.h"
 
+#include "micro/matrix_kernels.h"
 #include "ops/scalars.h"
 
 namespace quantkit {
@@ -8,6 +9,8 @@ namespace {
 constexpr Index kMaxDepth = INT32_MAX / (255 * 255);
 // The rows that a product with 16-bit values takes at a time, each with up to four partial sums.
 constexpr Index kWideRows = 96;
+// A product repays setting up a matrix unit from this many cubes with the side of a block.
+constexpr Index kFewestCubes = 16;
 
 Index rows_of(const View& view) { return view.shape[view.rank() - 2]; }
 
@@ -106,7 +109,10 @@ void BlockProduct::run_plain(ProductTask task, Byte* scratch) const {
   task.panel = scratch;
   task.staged = task.panel + kPanelLines * task.pitch;
   task.row_terms = reinterpret_cast<std::uint32_t*>(task.staged + task.rows * task.pitch);
-  rule_.function(task);
+  const MatrixKernels* const matrix = rule_.x_size == sizeof(float) ? nullptr : rule_.micro.matrix;
+  const Index side = matrix ? matrix->rows : 0;
+  const bool large = matrix && task.rows * task.columns * task.depth >= kFewestCubes * side * side * side;
+  large ? matrix->byte_product(task) : rule_.function(task);
 }
 
 // Each byte of `x` meets each byte of `y` in an 8-bit product, with the same byte of its zero point.

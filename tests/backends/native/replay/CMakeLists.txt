@@ -7,6 +7,6 @@ target_link_libraries(replay PRIVATE quantkit_kernels)
 
 # So that any CPU with AVX-512 VNNI tests the AMX kernels.
 if(TARGET quantkit_amx)
-  target_compile_options(quantkit_amx PRIVATE -include ${PROJECT_SOURCE_DIR}/amx_emulation.h)
+  target_include_directories(quantkit_amx BEFORE PRIVATE emulated)
   target_compile_definitions(quantkit_kernels PRIVATE QUANTKIT_EMULATED_AMX)
 endif()
