@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from quantkit.runtime.explanation import explain
     from quantkit.runtime.inference_session import InferenceSession
     from quantkit.runtime.session import Session
+    from quantkit.runtime.stream import Stream
 
 __all__ = [
     "BackendUnavailableError",
@@ -39,6 +40,7 @@ __all__ = [
     "QuantkitError",
     "QuantkitWarning",
     "Session",
+    "Stream",
     "UnsupportedOperatorError",
     "capabilities",
     "compare",
@@ -55,6 +57,7 @@ _HOMES = {
     "QTensor": "ops.tensor",
     "QuantizedModel": "quantizer",
     "Session": "runtime.session",
+    "Stream": "runtime.stream",
     "compare": "report.measure",
     "explain": "runtime.explanation",
     "quantize": "quantizer",

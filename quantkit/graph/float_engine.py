@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -19,10 +19,12 @@ import onnx
 from quantkit.backends.cores import default_threads
 from quantkit.backends.high_water import HighWater
 from quantkit.errors import DataError, KernelError, ModelError
+from quantkit.graph.bodies import all_nodes
 from quantkit.graph.model import Graph, Node, bodies
 from quantkit.graph.saving import assemble, external_tensor, split_by_size
+from quantkit.graph.stages import Stage, run_in_stages, split_in_stages
 from quantkit.graph.tensors import TensorType
-from quantkit.graph.workarounds.padding import spell_out_dilated_padding
+from quantkit.graph.workarounds.padding import drop_idle_ceil_modes, spell_out_dilated_padding
 from quantkit.graph.workarounds.saturation import INTEGER_PRODUCTS, make_operands_unsigned, saturation_probe
 from quantkit.graph.workarounds.unsupported import pad_short_masks, spell_out_precision
 
@@ -40,6 +42,9 @@ _SETTINGS = {
     "session.disable_quant_qdq": "1",
     "session.disable_double_qdq_remover": "1",
 }
+
+# They repeat a Q before a Transpose, even where the Transpose's input is an output.
+_TRANSPOSE_PASSES = "TransposeOptimizer;TransposeOptimizer_CPUExecutionProvider"
 
 _reopening: dict[int, threading.Lock] = {}  # By process, so that a fork inherits no lock that is held.
 
@@ -83,7 +88,7 @@ def float_part(graph: Graph, outputs: Sequence[str], nodes: Sequence[Node]) -> G
     shell.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     constants = {name: graph.constants[name] for name in reads if name in graph.constants}
     part = Graph(nodes, constants, shell, graph.types)
-    for spell_out in (spell_out_dilated_padding, pad_short_masks, spell_out_precision):
+    for spell_out in (spell_out_dilated_padding, drop_idle_ceil_modes, pad_short_masks, spell_out_precision):
         spell_out(part)
     return part
 
@@ -96,7 +101,8 @@ def _has_loop(op_type: str, attributes: Iterable[onnx.AttributeProto]) -> bool:
 class FloatEngine:
     """Computes `outputs` with some of a graph's nodes: by default, all that those depend on.
 
-    `inputs` lists what the nodes read from elsewhere; `graph.types` must know their dtypes.
+    `inputs` lists what the nodes read from elsewhere; `graph.types` must know their dtypes. A large model
+    whose weights are mapped is opened anew in each run, a stage at a time.
     """
 
     def __init__(
@@ -119,13 +125,25 @@ class FloatEngine:
         loops = any(_has_loop(node.op_type, node.attributes.values()) for node in chosen)
         self._quick_seconds = 0 if loops else _QUICK_SECONDS
         self._high_water = HighWater()
-        self._open()
+        self._stages: list[Stage] = []
+        if nodes is None and graph.mapped:
+            self._graph = graph.copy()  # Its nodes may be rewritten before the last run.
+            self._stages = split_in_stages(self._graph, self._graph.ancestors(outputs), outputs)
+        for stage in self._stages:
+            self._open_stage(stage).tell_types(self._graph)
+            graph.release()
+        if not self._stages:
+            self._open()
 
     def __call__(self, feeds: Mapping[str, Any]) -> list[Any]:
         return self.run_within(None, feeds)
 
     def run_within(self, seconds: float | None, feeds: Mapping[str, Any]) -> list[Any]:
         """Raises a TimeoutError after `seconds`."""
+        if self._stages:
+            return run_in_stages(
+                self._graph, self._stages, partial(self._run_stage, seconds), feeds, self.outputs
+            )
         if self._process != os.getpid():
             self._reopen()
         inputs = {name: feeds[name] for name in self.inputs}
@@ -162,6 +180,17 @@ class FloatEngine:
             for output in self._session.get_outputs()
             if output.type in elements
         }
+
+    def tell_types(self, graph: Graph) -> None:
+        """Fill in the dtypes that `graph.types` lacks, for an engine that is to read these outputs."""
+        found = self.output_types().items()
+        graph.types.update((name, kind) for name, kind in found if graph.type_of(name).dtype is None)
+
+    def _open_stage(self, stage: Stage) -> FloatEngine:
+        return FloatEngine(self._graph, stage.outputs, stage.nodes, threads=self._threads, optimize=False)
+
+    def _run_stage(self, seconds: float | None, stage: Stage, values: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip(stage.outputs, self._open_stage(stage).run_within(seconds, values), strict=True))
 
     def _run_interruptibly(self, inputs: Mapping[str, Any], seconds: float | None, options: Any) -> Any:
         """Python sees Ctrl-C only between its own instructions, so wait here while another thread runs."""
@@ -221,6 +250,8 @@ class FloatEngine:
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")  # It copies the weights.
+        elif any(node.op_type == "QuantizeLinear" for node in all_nodes(self._part)):
+            options.add_session_config_entry("optimization.disable_specified_optimizers", _TRANSPOSE_PASSES)
         for key, value in _SETTINGS.items():
             options.add_session_config_entry(key, value)
         if self._lent:

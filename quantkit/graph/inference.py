@@ -17,6 +17,7 @@ def infer_types(graph: Graph) -> None:
     declared = {value.name: TensorType.from_proto(value.type) for value in skeleton.graph.output}
     del skeleton.graph.output[:]
     _follow_preprocessing(skeleton, graph)
+    _follow_packed_matmuls(skeleton, graph)
     _round_pools_down(skeleton, graph)
     _follow_computed_reshapes(skeleton, graph)
     try:
@@ -39,6 +40,16 @@ def _follow_preprocessing(skeleton: onnx.ModelProto, graph: Graph) -> None:
             proto.CopyFrom(
                 onnx.helper.make_node("Cast", node.inputs, node.outputs, to=onnx.TensorProto.FLOAT)
             )
+
+
+def _follow_packed_matmuls(skeleton: onnx.ModelProto, graph: Graph) -> None:
+    """Nor does it know ONNX Runtime's MatMulNBits, whose result has the shape of a MatMul's."""
+    for node, proto in zip(graph.nodes, skeleton.graph.node, strict=True):
+        if node.kind == "com.microsoft.MatMulNBits" and graph.opset and node.get("K") and node.get("N"):
+            weights = f"{node.outputs[0]}\0weights"
+            kind = TensorType(graph.type_of(node.input(2)).dtype, (node.get("K"), node.get("N")))
+            skeleton.graph.input.append(kind.to_value_info(weights))
+            proto.CopyFrom(onnx.helper.make_node("MatMul", [node.input(0), weights], node.outputs))
 
 
 def _round_pools_down(skeleton: onnx.ModelProto, graph: Graph) -> None:
@@ -81,7 +92,7 @@ def _follow_computed_reshapes(skeleton: onnx.ModelProto, graph: Graph) -> None:
 
 def _skeleton(graph: Graph) -> onnx.ModelProto:
     """The model with its large weights as inputs, so that its size does not matter."""
-    small, large = split_by_size(graph.constants)
+    small, large = split_by_size(graph.constants, any_type=True)
     model = assemble(graph.shell, graph.nodes, small)
     types = {**graph.signature.inputs, **{name: graph.type_of(name) for name in large}}
     del model.graph.input[:]

@@ -15,8 +15,11 @@ from numpy.typing import NDArray
 
 from quantkit.errors import ModelError
 from quantkit.graph.attributes import WINDOWED, check_window
+from quantkit.graph.decoder import declare_head_sizes
 from quantkit.graph.files.limits import check_extent
+from quantkit.graph.files.mapping import MappedFiles
 from quantkit.graph.files.reading import TensorReader, check_shape, read_bytes, read_file
+from quantkit.graph.files.wire import Raw
 from quantkit.graph.model import Graph, Node, bodies
 from quantkit.graph.ordering import topological_runs
 
@@ -37,15 +40,19 @@ class HasOnnx(Protocol):
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | HasOnnx | Graph
 
 
-def load(source: ModelSource) -> Graph:
-    """Read and check a model, which is left as it is. Every node gets a name of its own."""
+def load(source: ModelSource, *, mapped: bool = False) -> Graph:
+    """Read and check a model, which is left as it is. Every node gets a name of its own.
+
+    If a file is `mapped`, its large weights stay in it, and it must not change while they are in use.
+    """
     if isinstance(source, str | os.PathLike | bytes):
         try:
             if isinstance(source, bytes):
                 model, weights = read_bytes(source)
                 return from_proto(model, None, weights)
-            model, weights = read_file(source)
-            return from_proto(model, Path(source).absolute(), weights)
+            files = MappedFiles() if mapped else None
+            model, weights = read_file(source, files)
+            return from_proto(model, Path(source).absolute(), weights, files)
         except UnicodeError as error:
             raise ModelError(_DAMAGED_NAME) from error
         except MemoryError as error:
@@ -55,7 +62,10 @@ def load(source: ModelSource) -> Graph:
         return from_proto(source)
     # A model over 2 GB has no proto, so our own models lend their graph.
     if isinstance(graph := getattr(source, "_graph", source), Graph):
-        return graph.copy()
+        graph = graph.copy()
+        if not mapped:
+            graph.detach()
+        return graph
     if isinstance(source, HasOnnx):
         return from_proto(source.to_onnx())
     raise ModelError(
@@ -64,7 +74,10 @@ def load(source: ModelSource) -> Graph:
 
 
 def from_proto(
-    model: onnx.ModelProto, path: Path | None = None, weights: dict[int, bytes] | None = None
+    model: onnx.ModelProto,
+    path: Path | None = None,
+    weights: dict[int, Raw] | None = None,
+    mapped: MappedFiles | None = None,
 ) -> Graph:
     """`path` is the model's file, beside which its external data lies, and `weights` are `read_file`'s."""
     if not model.graph.output:
@@ -72,7 +85,7 @@ def from_proto(
             "The model has no graph or no outputs: it is truncated, or not ONNX. Export it again."
         )
     check_extent(model)
-    reader, weights = TensorReader(path), weights or {}
+    reader, weights = TensorReader(path, mapped), weights or {}
     constants = {
         tensor.name: reader.array(tensor, weights.get(position))
         for position, tensor in enumerate(model.graph.initializer)
@@ -99,7 +112,8 @@ def from_proto(
     _check_definitions(graph)
     _sort(graph)
     graph.prune()
-    graph.files = reader.files
+    declare_head_sizes(graph)
+    graph.files, graph.mapped = reader.files, mapped
     if model.ir_version >= 4:  # Before that, every weight had to be listed, and none could be fed.
         graph.defaults = {x.name: _detached(x) for x in model.graph.input if x.name in graph.constants}
     return graph
@@ -216,7 +230,7 @@ def _embed_external_data(node: onnx.NodeProto, reader: TensorReader) -> None:
         check_shape(whole.values.name, whole.dims)
     for tensor in (*tensors, *(part for whole in sparse for part in (whole.values, whole.indices))):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            tensor.raw_data = reader.external_bytes(tensor)
+            tensor.raw_data = bytes(reader.external_bytes(tensor))
             tensor.ClearField("data_location")
             tensor.ClearField("external_data")
 

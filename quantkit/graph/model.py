@@ -15,6 +15,7 @@ from typing import Any, Final
 import onnx
 from numpy.typing import NDArray
 
+from quantkit.graph.files.mapping import MappedFiles
 from quantkit.graph.tensors import Signature, TensorType
 
 
@@ -125,7 +126,7 @@ class Graph:
     """Constants are shared between copies, so replace one rather than writing to it.
 
     `shell` is the model without nodes and weights: opsets, metadata, and the inputs and outputs as declared.
-    `files` are those that it was read from, which saving never replaces.
+    `files` are those that it was read from, which saving never replaces. Constants may view those `mapped`.
     `defaults` are the declarations of the inputs that are among the constants, because they have a default.
     """
 
@@ -140,6 +141,7 @@ class Graph:
         self.constants, self.shell, self.files = constants, shell, files
         self.types = {} if types is None else types
         self.defaults: dict[str, onnx.ValueInfoProto] = {}
+        self.mapped: MappedFiles | None = None
         self._suffixes = Counter[str]()
         self.reset(nodes)
 
@@ -328,7 +330,19 @@ class Graph:
         nodes = [node.copy() for node in self.nodes]
         graph = Graph(nodes, dict(self.constants), shell, dict(self.types), self.files)
         graph.defaults.update(self.defaults)
+        graph.mapped = self.mapped
         return graph
+
+    def release(self) -> None:
+        """Free the memory of the mapped weights that have been read. Call it between layers."""
+        if self.mapped:
+            self.mapped.release()
+
+    def detach(self) -> None:
+        """Stop depending on the mapped files."""
+        if self.mapped:
+            self.constants = {name: self.mapped.detached(x) for name, x in self.constants.items()}
+            self.mapped = None
 
 
 def _inner_names(attributes: Iterable[onnx.AttributeProto]) -> Iterator[str]:

@@ -26,9 +26,12 @@ BASE_OPSET = 13
 WIDE_OPSET = 21
 """The first with 16-bit and 4-bit types in QuantizeLinear."""
 
+DECODER_OPSET = 23
+"""The first with Attention, RotaryEmbedding and RMSNormalization."""
+
 
 def upgrade_opset(graph: Graph, opset: int = BASE_OPSET) -> None:
-    """Raise the default domain to `BASE_OPSET` or `WIDE_OPSET`, unless it is there already."""
+    """Raise the default domain to one of the opsets above, unless it is there already."""
     if graph.opset >= opset:
         return
     if 0 < graph.opset < BASE_OPSET:
@@ -43,14 +46,14 @@ def upgrade_opset(graph: Graph, opset: int = BASE_OPSET) -> None:
     graph.shell.ir_version = max(graph.shell.ir_version, onnx.helper.find_min_ir_version_for([standard]))
 
 
-def lower_opset(graph: Graph) -> None:
-    """Go down to the oldest opset in which every node is the same operator, but not below `BASE_OPSET`.
+def lower_opset(graph: Graph, least: int = BASE_OPSET) -> None:
+    """Go down to the oldest opset in which every node is the same operator, but not below `least`.
 
     Runtimes gain the operators of a new opset one by one, QuantizeLinear among them.
     """
     nodes = list(all_nodes(graph))
     if all(onnx.defs.has(node.kind, graph.opset) for node in nodes):
-        needed = max([BASE_OPSET, *(_version(node, graph.opset) for node in nodes)])
+        needed = max([min(least, graph.opset), *(_version(node, graph.opset) for node in nodes)])
         for entry in graph.shell.opset_import:
             entry.version = entry.version if entry.domain else needed
 

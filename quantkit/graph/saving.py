@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import onnx
 from numpy.typing import NDArray
 
 from quantkit.errors import ModelError
+from quantkit.graph.files.wire import join_weights
 from quantkit.graph.files.writing import atomic_write, check_output
 from quantkit.graph.model import Graph, Node
 
@@ -23,13 +25,14 @@ _SMALL_TENSOR = 1024
 
 
 def split_by_size(
-    constants: Mapping[str, NDArray[Any]],
+    constants: Mapping[str, NDArray[Any]], *, any_type: bool = False
 ) -> tuple[dict[str, NDArray[Any]], dict[str, NDArray[Any]]]:
-    """The small constants, whose values may decide shapes, and the plain large ones."""
+    """The small constants, whose values may decide shapes, and the large ones, by default of plain types."""
     large = {
         name: value
         for name, value in constants.items()
-        if value.size > _SMALL_TENSOR and value.dtype.kind in "fiub" and value.dtype.isbuiltin == 1
+        if value.size > _SMALL_TENSOR
+        and (any_type or (value.dtype.kind in "fiub" and value.dtype.isbuiltin == 1))
     }
     return {name: value for name, value in constants.items() if name not in large}, large
 
@@ -52,10 +55,12 @@ def assemble(
             attribute=node.attributes.values(),
             domain=node.domain or None,
         )
-    model.graph.initializer.extend(
-        onnx.numpy_helper.from_array(value, name) for name, value in constants.items()
-    )
+    model.graph.initializer.extend(_initializers(constants))
     return model
+
+
+def _initializers(constants: Mapping[str, NDArray[Any]]) -> Iterator[onnx.TensorProto]:
+    return (onnx.numpy_helper.from_array(value, name) for name, value in constants.items())
 
 
 def external_tensor(name: str, value: NDArray[Any], location: str, offset: int = 0) -> onnx.TensorProto:
@@ -87,7 +92,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     check_output(path, graph.files, ModelError)
     if fits_in_proto(graph.constants):
         with atomic_write(path) as file:
-            file.write(to_proto(graph).SerializeToString(deterministic=True))
+            file.writelines(join_weights(_whole_model(graph, {}), partial(_initializers, graph.constants)))
     else:
         _save_with_data_file(graph, Path(path))
 

@@ -16,6 +16,7 @@ import onnx
 
 from quantkit.graph.float_engine import FloatEngine
 from quantkit.graph.model import Graph, Node, bodies
+from quantkit.graph.stages import Stage, run_in_stages, split_in_stages
 
 Shape = tuple[int, ...]
 
@@ -39,11 +40,16 @@ def trace(graph: Graph, feeds: Iterable[Mapping[str, Any]]) -> Iterator[Executio
             if any(bodies([attribute])):
                 node.attributes[name] = onnx.AttributeProto.FromString(attribute.SerializeToString())
                 _number_bodies([node.attributes[name]], nodes)
-    with tempfile.TemporaryDirectory() as folder:
-        engine = _ProfiledEngine(numbered, Path(folder))
+    events: list[Any] = []
+    if stages := split_in_stages(numbered, numbered.nodes, numbered.outputs):
+
+        def run(stage: Stage, values: Mapping[str, Any]) -> dict[str, Any]:
+            return _profile(numbered, stage, [values], events)
+
         for feed in feeds:
-            engine(feed)
-        events = engine.events()
+            run_in_stages(numbered, stages, run, feed, ())
+    else:
+        _profile(numbered, Stage(numbered.ancestors(numbered.outputs), numbered.outputs), feeds, events)
     for event in events:
         if (name := event["name"].removesuffix("_kernel_time")) != event["name"]:
             facts = event["args"]
@@ -64,11 +70,25 @@ def _number_bodies(attributes: Iterable[onnx.AttributeProto], nodes: dict[str, N
             _number_bodies(proto.attribute, nodes)
 
 
+def _profile(
+    graph: Graph, stage: Stage, feeds: Iterable[Mapping[str, Any]], events: list[Any]
+) -> dict[str, Any]:
+    """Adds to `events`, and gives the last outputs."""
+    outputs: dict[str, Any] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        engine = _ProfiledEngine(graph, stage, Path(folder))
+        engine.tell_types(graph)
+        for feed in feeds:
+            outputs = engine.by_name(feed)
+        events += engine.events()
+    return outputs
+
+
 class _ProfiledEngine(FloatEngine):
-    def __init__(self, graph: Graph, folder: Path) -> None:
+    def __init__(self, graph: Graph, stage: Stage, folder: Path) -> None:
         self._folder = folder
         # Unoptimized, so that every node runs, and no weights are packed, which would hide their shapes.
-        super().__init__(graph, graph.outputs, optimize=False)
+        super().__init__(graph, stage.outputs, stage.nodes, optimize=False)
 
     def _options(self, optimize: bool) -> Any:
         options = super()._options(optimize)

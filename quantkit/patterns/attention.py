@@ -11,6 +11,15 @@ from quantkit.patterns.families import VIEWS
 from quantkit.patterns.mask import mask_applier
 from quantkit.patterns.matching import constant_operand, private_producer
 
+_PLAIN = {"scale", "is_causal", "q_num_heads", "kv_num_heads", "softmax_precision", "qk_matmul_output_mode"}
+_NEUTRAL = {"softcap": 0, "left_window_size": -1, "right_window_size": -1}
+
+
+def is_plain_attention(node: Node) -> bool:
+    """Whether it is ONNX's Attention, with no soft cap, no window, and no option of a later opset."""
+    options = node.attributes.keys() - _PLAIN
+    return node.kind == "Attention" and all(node.get(name) == _NEUTRAL.get(name) for name in options)
+
 
 def scaled_matmul(last: Node, graph: Graph) -> tuple[Node, float] | None:
     """The MatMul whose result the node multiplies or divides by one positive constant, and the factor."""

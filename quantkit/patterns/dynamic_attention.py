@@ -68,7 +68,10 @@ class _Reader:
         scores, by_query = self._node(scores, "Mul").inputs
         first, alpha = self._scaled_matmul(scores)
         queries = self._rows(first.inputs[0], by_query, ops.ROW_STEPS, plain.scores.x)
-        keys = self._rows(self._turned(first.inputs[1]), self._turned(by_key), ops.ROW_STEPS, plain.scores.y)
+        columns = first.inputs[1]
+        if graph.producer(columns, DEQUANTIZE):  # The Q and DQ may be repeated after the Transpose.
+            columns = self._before_quantizing(columns, plain.scores.y)
+        keys = self._rows(self._turned(columns), self._turned(by_key), ops.ROW_STEPS, plain.scores.y)
 
         op = ops.DynamicAttention.of(dtype, alpha, masked=bool(mask))
         op = replace(op, context=replace(op.context, alpha=context_alpha))
@@ -98,12 +101,16 @@ class _Reader:
         found = self._graph.constants.get(name)
         return found is not None and found.shape == () and found.item() == value
 
-    def _rows(self, name: str, magnitudes: str, steps: int, encoding: Encoding) -> str:
-        """The tensor whose rows this one holds, in `steps` steps of their `magnitudes`."""
+    def _before_quantizing(self, name: str, encoding: Encoding) -> str:
+        """The tensor from which a Q and a DQ in this encoding make this one."""
         dequantize = self._node(name, DEQUANTIZE)
         quantize = self._node(dequantize.inputs[0], QUANTIZE)
         _require(all(read_encoding(node, self._graph).same_as(encoding) for node in (quantize, dequantize)))
-        source, factors = self._node(quantize.inputs[0], "Mul").inputs
+        return quantize.inputs[0]
+
+    def _rows(self, name: str, magnitudes: str, steps: int, encoding: Encoding) -> str:
+        """The tensor whose rows this one holds, in `steps` steps of their `magnitudes`."""
+        source, factors = self._node(self._before_quantizing(name, encoding), "Mul").inputs
         count, divisor = self._node(factors, "Div").inputs
         largest, *least = self._node(magnitudes, "Max").inputs
         reduce = self._node(largest, "ReduceMax")

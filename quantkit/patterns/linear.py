@@ -101,6 +101,9 @@ class Linear:
         """Store new parameters under new names, because other nodes may share the old ones."""
         stored = np.ascontiguousarray(np.swapaxes(weights, 0, self.stored_axis), np.float32)
         graph.set_input(self.node, 1, graph.add_constant(self.node.inputs[1], stored))
+        self.replace_bias(graph, bias)
+
+    def replace_bias(self, graph: Graph, bias: Floats) -> None:
         if self.bias_slot:
             node, index = self.bias_slot
             name = graph.add_constant(node.input(index) or f"{node.name}.bias", bias.astype(np.float32))

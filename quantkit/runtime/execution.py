@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
@@ -13,8 +14,10 @@ import numpy as np
 from quantkit.backends.interface import Array, Call, DeviceProgram, Segment, device_of
 from quantkit.backends.operators import Shape
 from quantkit.backends.planning.memory import last_uses
+from quantkit.graph.decoder import MASK, TOKENS, positions_of
 from quantkit.graph.model import Graph
 from quantkit.graph.tensors import TensorType
+from quantkit.runtime.decoding import ALL_POSITIONS, KEPT_POSITIONS
 from quantkit.runtime.dispatch import FLOAT_ENGINE, Dispatcher
 from quantkit.runtime.float_partitions import FloatPartitions
 from quantkit.runtime.lowering.tasks import FloatTask, KernelTask
@@ -42,6 +45,11 @@ class _Stage:
     def to_host(self) -> _Run:
         return cast(DeviceProgram, self.program).run_to_host if self.on_device else self.program
 
+    def writing(self, into: Mapping[str, Array]) -> _Run:
+        """`to_host`, but for the outputs that have a device array here."""
+        by_index = {index: into[name] for index, name in enumerate(self.outputs) if name in into}
+        return partial(cast(DeviceProgram, self.program).run_to_host, into=by_index)
+
 
 class Executable:
     """Runs the partitions of a plan in turn."""
@@ -56,24 +64,49 @@ class Executable:
             for partition in plan.partitions
         ]
         floats.open()
-        self._inputs, self._outputs = graph.inputs, graph.outputs
+        self._inputs, self._outputs, self._positions = graph.inputs, graph.outputs, plan.positions
         self._finished = last_uses([stage.inputs for stage in self._stages], keep=graph.outputs)
         read = {*graph.outputs, *(name for stage in self._stages for name in stage.inputs)}
-        self._constants = {name: value for name, value in graph.constants.items() if name in read}
+        known = graph.constants | {KEPT_POSITIONS: ALL_POSITIONS}
+        self._constants = {name: value for name, value in known.items() if name in read}
+
+    def without_last_stage(self) -> Executable:
+        """One that shares these programs, and leaves that stage's inputs among its results."""
+        shorter = copy(self)
+        shorter._stages, shorter._finished = self._stages[:-1], self._finished[:-1]
+        return shorter
+
+    @property
+    def ends_on_device(self) -> bool:
+        return self._stages[-1].on_device
 
     def run(
-        self, inputs: dict[str, Array], *, to_host: bool = False, timings: list[Timing] | None = None
+        self,
+        inputs: dict[str, Array],
+        *,
+        to_host: bool = False,
+        into: Mapping[str, Array] | None = None,
+        timings: list[Timing] | None = None,
     ) -> dict[str, Array]:
         """The tensors that are left at the end, the graph's outputs among them.
 
-        With `to_host`, the last stage brings its results to the host.
+        With `to_host`, the last stage brings its results to the host. If it is on a GPU, it writes those
+        that `into` names to their device arrays instead.
         """
         values = self._constants | inputs
+        if self._positions:
+            mask = values[MASK]
+            positions = positions_of(
+                self._gpu.to_host(mask) if self._gpu and device_of(mask) != "cpu" else mask
+            )
+            values[self._positions] = positions[:, positions.shape[1] - values[TOKENS].shape[1] :].copy()
         for stage, finished in zip(self._stages, self._finished, strict=True):
             arrays = [values[name] for name in stage.inputs]
             if self._gpu is not None and not stage.on_device:
                 arrays = [self._on_host(*pair, stage) for pair in zip(stage.inputs, arrays, strict=True)]
-            program = stage.to_host if to_host and stage is self._stages[-1] else stage.program
+            program = stage.program
+            if to_host and stage is self._stages[-1]:
+                program = stage.writing(into) if into and stage.on_device else stage.to_host
             if timings is not None:
                 program = partial(_timed, stage, timings)
             results = program(arrays) if stage.segment is None else guarded(program, stage.segment, arrays)

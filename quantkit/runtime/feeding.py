@@ -35,8 +35,9 @@ class Feeder:
         self._exposure, self._finite = exposure(graph), finite
         self._before_frontier = _before(self._exposure.frontier, graph)
 
-    def __call__(self, inputs: Any) -> Tensors:
-        wanted = self._signature.inputs
+    def __call__(self, inputs: Any, own: Tensors | None = None) -> Tensors:
+        """`own` are further inputs that the runtime made itself, and which need no check."""
+        wanted = self._signature.inputs.keys() - own.keys() if own else self._signature.inputs.keys()
         if not isinstance(inputs, Mapping):
             if len(wanted) != 1:
                 raise DataError(f"The model takes {self._signature or 'nothing'}; pass a dict by input name.")
@@ -46,13 +47,13 @@ class Feeder:
                 raise DataError(
                     f"Input {name!r} is missing: got {list(inputs)}; the model takes {self._signature}."
                 )
-        feeds = {name: self._feed(name, inputs[name]) for name in wanted}
+        feeds = {name: self._feed(name, inputs[name]) for name in wanted} | (own or {})
         self._refuse_empty_batch(feeds)
         # No kernel checks these, so even a device array is checked here.
         floats = {
             name: feeds[name] for name in (*self._finite, *self._exposure.masks) if _is_float(feeds[name])
         }
-        floats = self._downloaded(floats)
+        floats = self.downloaded(floats)
         self._refuse_non_finite(feeds | floats, self._finite)
         for name in self._exposure.masks:
             if name in floats and np.isnan(floats[name]).any():
@@ -61,9 +62,13 @@ class Feeder:
 
     def on_host(self, feeds: Tensors) -> Tensors:
         """Feeds for the float engine, which does not check them as a kernel would."""
-        on_host = self._downloaded(feeds)
+        on_host = self.downloaded(feeds)
         self._refuse_non_finite(on_host, self._exposure.inputs)
         return on_host
+
+    def read(self, name: str, value: Any) -> Array:
+        """One input, checked and on the host."""
+        return self.downloaded({name: self._feed(name, value)})[name]
 
     def _refuse_empty_batch(self, feeds: Tensors) -> None:
         """An empty input beside full ones is a cache."""
@@ -75,7 +80,7 @@ class Feeder:
     def _refuse_non_finite(self, feeds: Tensors, names: Collection[str]) -> None:
         """Finite inputs cost one pass. For others, the float nodes before the first Qs run as a trial."""
         if suspects := [name for name in names if not _is_finite(feeds[name])]:
-            tensors = self._probe(self._downloaded(feeds))
+            tensors = self._probe(self.downloaded(feeds))
             if spoiled := [name for name in self._exposure.frontier if not _is_finite(tensors[name])]:
                 sources = {*spoiled, *(x for n in self._before_frontier.ancestors(spoiled) for x in n.reads)}
                 raise non_finite_input(min(sources.intersection(suspects) or suspects))
@@ -84,7 +89,7 @@ class Feeder:
     def _probe(self) -> TensorProbe:
         return TensorProbe(self._before_frontier, self._exposure.frontier, optimize=False)
 
-    def _downloaded(self, feeds: Tensors) -> Tensors:
+    def downloaded(self, feeds: Tensors) -> Tensors:
         return {name: x if device_of(x) == "cpu" else gpu_of(x).to_host(x) for name, x in feeds.items()}
 
     def _feed(self, name: str, value: Any) -> Array:

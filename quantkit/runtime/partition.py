@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from quantkit.backends.operators import FromShapes
 from quantkit.graph.constants import fold_constants
+from quantkit.graph.fused.decoder import counted_positions
+from quantkit.graph.fused.table import expand_fused_decoder
 from quantkit.graph.loading import ModelSource, load
 from quantkit.graph.model import Graph
 from quantkit.graph.ordering import topological_runs
+from quantkit.patterns.blocks import PACKED_MATMUL
+from quantkit.runtime.decoding import InPlaceCache, in_place_cache, with_kept_positions, without_making
 from quantkit.runtime.dispatch import FLOAT_ENGINE, Dispatcher
 from quantkit.runtime.fallback import Fallback
 from quantkit.runtime.lowering.contrib import spell_out_contrib_ops
@@ -43,6 +47,10 @@ class Partition:
 class ExecutionPlan:
     graph: Graph
     partitions: tuple[Partition, ...]
+    cache: InPlaceCache | None = None
+    """If there is one, its appends are the last partition."""
+    positions: str | None = None
+    """A tensor that no task makes: the new tokens' positions, for a decoder that counts them in its mask."""
 
     @property
     def fallbacks(self) -> Iterator[Fallback]:
@@ -62,17 +70,27 @@ class ExecutionPlan:
 
 def make_plan(model: ModelSource, dispatcher: Dispatcher) -> ExecutionPlan:
     graph = load(model)
+    if any(node.kind == PACKED_MATMUL for node in graph):  # In float, the fused ops are the faster.
+        expand_fused_decoder(graph)
     spell_out_contrib_ops(graph)
     fold_constants(graph)
     make_scales_positive(graph)
     fold_weight_views(graph)
-    return ExecutionPlan(graph, tuple(_partitions(lower(graph, dispatcher), graph, dispatcher)))
+    tasks = lower(graph, dispatcher)
+    if positions := counted_positions(graph):
+        tasks = without_making(positions, tasks, graph)
+    if cache := in_place_cache(tasks, graph):
+        tasks = with_kept_positions(tasks, graph, dispatcher)
+    partitions = _partitions(tasks, cache.appends if cache else (), graph, dispatcher)
+    return ExecutionPlan(graph, tuple(partitions), cache, positions)
 
 
-def _partitions(tasks: list[Task], graph: Graph, dispatcher: Dispatcher) -> Iterator[Partition]:
-    backends = _backends(tasks, dispatcher.home)
-    runs = topological_runs(tasks, _awaited(tasks).__getitem__, lambda task: task.writes, backends.get)
-    groups = [(backends[group[0]], group) for group in runs]
+def _partitions(
+    tasks: list[Task], last: Sequence[Task], graph: Graph, dispatcher: Dispatcher
+) -> Iterator[Partition]:
+    backends, first = _backends(tasks, dispatcher.home), [task for task in tasks if task not in last]
+    runs = topological_runs(first, _awaited(first).__getitem__, lambda task: task.writes, backends.get)
+    groups = [(backends[group[0]], group) for group in (*runs, last) if group]
 
     last_read = {
         name: index for index, (_, group) in enumerate(groups) for task in group for name in task.reads

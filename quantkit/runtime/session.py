@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from copy import copy
 from functools import partial
@@ -15,19 +15,24 @@ from quantkit.backends.cores import default_threads
 from quantkit.backends.interface import device_of
 from quantkit.backends.operators import Shape
 from quantkit.errors import OptionError, QuantkitError
+from quantkit.graph.decoder import TOKENS, Decoder, cache_pairs
 from quantkit.graph.loading import ModelSource
 from quantkit.graph.tensors import TensorInfo
 from quantkit.runtime.background import Worker
+from quantkit.runtime.decoding import ALL_POSITIONS, KEPT_POSITIONS, LAST_POSITION
 from quantkit.runtime.dispatch import AUTO, Dispatcher
 from quantkit.runtime.execution import Executable, Timing
 from quantkit.runtime.fallback import FallbackPolicy
 from quantkit.runtime.feeding import Feeder, Tensors, quantized_inputs
+from quantkit.runtime.key_value_cache import DeviceCache, HostCache
 from quantkit.runtime.lowering.tasks import FloatTask
 from quantkit.runtime.overrides import Overrides
 from quantkit.runtime.partition import make_plan
 from quantkit.runtime.retained import RetainedModel
 from quantkit.runtime.shape_fallback import ShapeFallback, UnsupportedShape
+from quantkit.runtime.state import CarriedOutputs, Interface, State
 from quantkit.runtime.steps import Explanation
+from quantkit.runtime.stream import Stream
 
 MAX_THREADS = 1024
 
@@ -79,6 +84,8 @@ class Session:
             tuple(TensorInfo.of(value, plan.graph.type_of(value.name)) for value in declared)
             for declared in (self._shell.graph.input, self._shell.graph.output)
         )
+        self._decoder, self._carry = Decoder.of(plan.graph), cache_pairs(plan.graph)
+        self._cache = None if self._overrides.names else plan.cache
         self._worker = Worker()
         self._sole_program = (
             None if unchecked or not all(self._is_fresh.values()) else self._executable.sole_program()
@@ -117,6 +124,22 @@ class Session:
             return self._worker.submit(partial(_raise, error), on_complete)
         return self._worker.submit(partial(session._run, feeds), on_complete)
 
+    def stream(self, *, carry: Mapping[str, str] | None = None, last_only: bool = False) -> Stream:
+        """Runs that follow each other. `carry` maps outputs to the inputs that they feed on the next run.
+
+        By default that is a decoder's cache. With `last_only`, the logits are those of the last position.
+        """
+        carry = self._carry if carry is None else dict(carry) if isinstance(carry, Mapping) else {}
+        decodes = self._carry.items() <= carry.items() and TOKENS not in carry.values()
+        interface = Interface(self.inputs, self.outputs, carry, self._decoder if decodes else None)
+        new_state: Callable[[], State] = partial(CarriedOutputs, self.run, interface)
+        if self._cache and carry == self._carry:
+            executable, gpu = self._executable.without_last_stage(), self._dispatcher.gpu
+            run = partial(self._run_on_cache, executable, LAST_POSITION if last_only else ALL_POSITIONS)
+            cache = partial(DeviceCache, gpu) if gpu and executable.ends_on_device else HostCache
+            new_state = partial(cache, run, self._cache, interface)
+        return Stream(new_state, self._feeds.read, last_only=last_only)
+
     def explain(self) -> Explanation:
         """The steps that each run takes."""
         return self._explanation
@@ -142,6 +165,16 @@ class Session:
                 if on_device != (device_of(values[name]) != "cpu"):
                     values[name] = gpu.to_device(values[name]) if on_device else gpu.to_host(values[name])
         return {name: self._owned(values[name], fresh) for name, fresh in self._is_fresh.items()}
+
+    def _run_on_cache(
+        self, executable: Executable, kept: Any, given: Tensors, cache: Tensors, into: Tensors
+    ) -> tuple[Tensors, Tensors]:
+        values = executable.run(self._feeds(given, cache) | {KEPT_POSITIONS: kept}, to_host=True, into=into)
+        if self._dispatcher.gpu and not into:
+            values = self._feeds.downloaded(values)
+        outputs = (name for name in self._is_fresh if name not in self._carry)
+        owned = {name: self._owned(values[name], self._is_fresh[name]) for name in outputs}
+        return self._feeds.downloaded(owned), values
 
     def _copied(self, value: Any) -> Any:
         gpu = self._dispatcher.gpu

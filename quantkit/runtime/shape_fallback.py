@@ -35,7 +35,9 @@ def guarded(
 ) -> list[Array]:
     """Runs a segment's program, or raises `UnsupportedShape`."""
     for array in arrays:
-        if not array.size and not _only_measures_empties(segment, arrays):
+        if not array.size:
+            if _takes_empties(segment, arrays):
+                break
             return _nothing(segment, arrays)
     try:
         return program(arrays)
@@ -43,12 +45,14 @@ def guarded(
         raise _diagnosed(error, segment, arrays) from error.__cause__
 
 
-def _only_measures_empties(segment: Segment, arrays: list[Array]) -> bool:
-    """Whether the empty inputs only lend their shapes, as a decoder's first cache does."""
+def _takes_empties(segment: Segment, arrays: list[Array]) -> bool:
+    """Whether the empty inputs only lend their shapes, or go to ops that take a decoder's first cache."""
     empty = {name for name, array in zip(segment.inputs, arrays, strict=True) if not array.size}
     for call in segment.calls:
         read = len(call.op.in_dtypes) if isinstance(call.op, FromShapes | View) else None
-        if not empty.isdisjoint(call.inputs[:read]):
+        if any(
+            name in empty and at not in call.op.may_be_empty for at, name in enumerate(call.inputs[:read])
+        ):
             return False
     return True
 

@@ -83,3 +83,10 @@ def test_an_omitted_last_input_is_dropped_in_bodies_too_but_a_loop_keeps_its_own
     loop, last = load(model).nodes
     assert [len(loop.inputs), len(loop.get("body").node[0].input), len(last.inputs)] == [2, 1, 1]
     np.testing.assert_array_equal(*run(model, normal(2)).values(), [normal(2)] * 3)
+
+
+def test_an_output_is_not_rounded_for_a_quantize_after_its_transpose():
+    b, x = Builder(), normal(4, 3)
+    output = b.node("Neg", b.input(x.shape))
+    exact, _ = run(b.model(output, b.round(b.node("Transpose", output), 1 / 8)), x).values()
+    np.testing.assert_array_equal(exact, -x)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import quantkit as qk
-from quantkit.backends.native import _core
 from quantkit.graph.model import Node
 from quantkit.patterns.evaluation import FUNCTIONS, evaluate
 from tests.qdq_builder import needs_opset
@@ -62,7 +61,7 @@ def decoder(opset):
 
 @pytest.mark.parametrize("mode", ["static", "dynamic"])
 @pytest.mark.parametrize("opset", [18, 23])
-def test_it_is_one_int8_step_in_memory_that_is_linear_in_length(opset, mode, monkeypatch):
+def test_it_is_one_int8_step_in_memory_that_is_linear_in_length(opset, mode, arena_sizes):
     model = quantize(decoder(opset), X, mode=mode, max_error=None)
     session = qk.Session(model, fallback="error", threads=1)
     found = list(session.explain())
@@ -75,13 +74,12 @@ def test_it_is_one_int8_step_in_memory_that_is_linear_in_length(opset, mode, mon
         assert error(y, in_onnxruntime(decoder(opset), x)) < 0.05
         np.testing.assert_array_equal(y, in_quantkit(model, x, "reference"))
 
-    arenas, memory, length = [0], _core.Memory, 4096
-    monkeypatch.setattr(_core, "Memory", lambda size: arenas.append(size) or memory(size))
+    length = 4096
     tracemalloc.start()
     session.run(normal(1, length, 32))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak + max(arenas) < length**2  # A mask of booleans would take that alone.
+    assert peak + max(arena_sizes) < length**2  # A mask of booleans would take that alone.
 
 
 def test_every_backend_gives_the_same_bytes(backend):

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from quantkit.errors import ModelError
 from quantkit.file_kinds import HEAD_BYTES, ONNX, file_kind, misplaced
-from quantkit.graph.files.wire import split_weights
+from quantkit.graph.files.mapping import MappedFiles
+from quantkit.graph.files.wire import LARGE, Raw, split_weights
 from quantkit.graph.tensors import numpy_dtype
 
 MAX_PROTO_BYTES = (1 << 31) - 1
@@ -25,7 +26,9 @@ MAX_TENSOR_ELEMENTS = 1 << 35
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def read_file(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[int, bytes]]:
+def read_file(
+    path: str | os.PathLike[str], mapped: MappedFiles | None = None
+) -> tuple[onnx.ModelProto, dict[int, Raw]]:
     """The proto, and by position the data taken out of its large initializers. External data stays unread."""
     try:
         if Path(path).exists() and not Path(path).is_file():
@@ -35,7 +38,7 @@ def read_file(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[int, 
                 _refuse_other_kinds(stream.read(HEAD_BYTES), str(path))
             raise ModelError(f"{path} is over ONNX's limit of 2 GB; save its weights as external data.")
         with Path(path).open("rb") as stream:
-            content, weights = split_weights(stream)
+            content, weights = split_weights(stream, mapped.view(Path(path)) if mapped else None)
     except (OSError, ValueError) as error:
         raise ModelError(
             f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path."
@@ -43,7 +46,7 @@ def read_file(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[int, 
     return _parsed(content, str(path)), weights
 
 
-def read_bytes(model: bytes) -> tuple[onnx.ModelProto, dict[int, bytes]]:
+def read_bytes(model: bytes) -> tuple[onnx.ModelProto, dict[int, Raw]]:
     """As `read_file`, for a file's content."""
     content, weights = split_weights(io.BytesIO(model))
     return _parsed(content, "The bytes object"), weights
@@ -73,8 +76,8 @@ def _refuse_other_kinds(content: bytes, subject: str) -> None:
 class TensorReader:
     """Reads the tensors of the model at `path`, which is None if the model came as a proto."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
+    def __init__(self, path: Path | None, mapped: MappedFiles | None = None) -> None:
+        self._path, self._mapped = path, mapped
         self._data_files: dict[str, Path] = {}
 
     @property
@@ -82,7 +85,7 @@ class TensorReader:
         """The model's own file, and each one that data was read from."""
         return (self._path, *self._data_files.values()) if self._path else ()
 
-    def array(self, tensor: onnx.TensorProto, raw: bytes | None = None) -> NDArray[Any]:
+    def array(self, tensor: onnx.TensorProto, raw: Raw | None = None) -> NDArray[Any]:
         """A read-only array. `raw` is data that `read_file` took out of the tensor."""
         shape, dtype = tuple(tensor.dims), numpy_dtype(tensor.data_type)
         check_shape(tensor.name, shape)
@@ -95,7 +98,7 @@ class TensorReader:
                 array = np.frombuffer(raw, dtype).reshape(shape)
             else:  # Types under a byte wide are packed, and onnx knows how.
                 array = onnx.numpy_helper.to_array(
-                    onnx.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=raw)
+                    onnx.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=bytes(raw))
                 )
         except (ValueError, TypeError, OverflowError) as error:
             raise ModelError(
@@ -105,13 +108,13 @@ class TensorReader:
         array.flags.writeable = False
         return array
 
-    def external_bytes(self, tensor: onnx.TensorProto) -> bytes:
+    def external_bytes(self, tensor: onnx.TensorProto) -> Raw:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         subject = f"The data of tensor {tensor.name!r} is in {location!r}"
         declared = math.prod(tensor.dims) * numpy_dtype(tensor.data_type).itemsize
         try:
-            with self._data_file(location, subject).open("rb") as stream:
+            with (file := self._data_file(location, subject)).open("rb") as stream:
                 offset = int(entries.get("offset", 0))
                 available = stream.seek(0, os.SEEK_END) - offset
                 length = int(entries.get("length", min(declared, available)))
@@ -119,6 +122,8 @@ class TensorReader:
                     raise ModelError(f"{subject}, which is shorter than the model says; download it again.")
                 if length > declared:
                     raise ValueError(f"{length:,} bytes for a tensor of {declared:,}")
+                if self._mapped and length >= LARGE and (view := self._mapped.view(file)):
+                    return view[offset : offset + length]
                 stream.seek(offset)
                 return stream.read(length)
         except OSError as error:

@@ -30,7 +30,7 @@ def pad_short_masks(graph: Graph) -> None:
         pads = build.add("Concat", name, [np.array([0]), missing], axis=0)
         hidden = np.array(-np.inf if mask.dtype.kind == "f" else 0, mask.dtype)
         padded = build.add("Pad", name, [node.inputs[3], pads, hidden, np.array([-1])])
-        graph.set_input(_own(node, graph), 3, padded)
+        graph.set_input(own_copy(node, graph), 3, padded)
 
 
 def spell_out_precision(graph: Graph) -> None:
@@ -45,7 +45,7 @@ def spell_out_precision(graph: Graph) -> None:
             divisor = build.add("Reshape", name, [divisor, np.array([-1] + [1] * trailing)])
         steps = _narrowed(build.add("Div", name, [_narrowed(x, node, build), divisor]), node, build)
         ones = build.add("Expand", name, [np.float32(1), build.add("Shape", name, [scale])])
-        graph.rewire(node := _own(node, graph), inputs=[steps, ones, *node.inputs[2:]])
+        graph.rewire(node := own_copy(node, graph), inputs=[steps, ones, *node.inputs[2:]])
         node.set(precision=None)
 
 
@@ -54,7 +54,8 @@ def _narrowed(x: str, node: Node, build: Builder) -> str:
     return build.add("Cast", f"{x}.narrowed", [narrow], to=_FLOAT)
 
 
-def _own(node: Node, graph: Graph) -> Node:
+def own_copy(node: Node, graph: Graph) -> Node:
+    """Puts a copy in the node's place, and returns it."""
     graph.insert_before(node, copy := node.copy())
     graph.remove(node)
     return copy

@@ -11,12 +11,10 @@ from quantkit.graph.builder import Builder
 from quantkit.graph.inference import infer_types
 from quantkit.graph.model import Graph, Node
 from quantkit.patterns.affine import affine_of
-from quantkit.patterns.attention import is_last_axis_softmax, scaled_matmul
+from quantkit.patterns.attention import is_last_axis_softmax, is_plain_attention, scaled_matmul
 from quantkit.patterns.mask import MASK_BOUND, added_masks, mask_applier, nan_guarded
 from quantkit.patterns.matching import is_shape_of, private_producer
 
-_PLAIN = {"scale", "is_causal", "q_num_heads", "kv_num_heads", "softmax_precision", "qk_matmul_output_mode"}
-_NEUTRAL = {"softcap": 0, "left_window_size": -1, "right_window_size": -1}
 _SWAMPING = -1e30  # Adding a score to this, or to less, changes nothing in float32.
 
 
@@ -34,7 +32,7 @@ def decompose_attention(graph: Graph) -> None:
 
     One with a cache or a soft cap stays as it is.
     """
-    candidates = (node for node in graph if node.kind == "Attention" and not node.excluded)
+    candidates = (node for node in graph if is_plain_attention(node) and not node.excluded)
     found = {node: heads for node in candidates if (heads := _heads(node, graph))}
     for node, heads in found.items():
         _decompose(node, graph, heads)
@@ -45,8 +43,7 @@ def decompose_attention(graph: Graph) -> None:
 def _heads(node: Node, graph: Graph) -> _Heads | None:
     """None if the node is not of a kind that can be decomposed."""
     query, key, value = (graph.type_of(name) for name in node.inputs[:3])
-    special = any(node.get(name) != _NEUTRAL.get(name) for name in node.attributes.keys() - _PLAIN)
-    if special or any(node.inputs[4:]) or any(node.outputs[1:]) or query.dtype != np.float32:
+    if any(node.inputs[4:]) or any(node.outputs[1:]) or query.dtype != np.float32:
         return None
     match query.shape, key.shape, value.shape:
         case (_, int(count), _, int(size)), (_, int(groups), _, _), (_, _, _, int(value_size)):

@@ -11,6 +11,7 @@ from quantkit.backends.encoding import NO_CLIP
 from quantkit.graph.attributes import clip_of
 from quantkit.graph.builder import Builder
 from quantkit.graph.model import Graph, Node
+from quantkit.graph.opsets import DECODER_OPSET
 from quantkit.patterns.activation import Chains
 from quantkit.patterns.matching import is_read_only_by
 from quantkit.patterns.norm import norm_ending_at
@@ -38,11 +39,14 @@ def compose_activations(graph: Graph, kinds: Container[str]) -> None:
 
 
 def compose_layer_norms(graph: Graph, kinds: Container[str]) -> None:
-    """A spelled-out LayerNorm becomes one node."""
+    """A spelled-out LayerNorm or RMSNorm becomes one node."""
     taken = set[Node]()
-    for last in reversed(graph.nodes) if "LayerNormalization" in kinds else ():
+    for last in reversed(graph.nodes):
         norm = None if last in taken else norm_ending_at(last, graph)
-        if not (norm and norm.nodes[1:] and norm.centered and norm.is_exact):
+        if not (norm and norm.nodes[1:] and norm.is_exact):
+            continue
+        kind = "LayerNormalization" if norm.centered else "RMSNormalization"
+        if kind not in kinds or not (norm.centered or (norm.shift is None and graph.opset >= DECODER_OPSET)):
             continue
         width = (graph.type_of(norm.source).shape or (None,))[-1]
         is_private = all(is_read_only_by(node.outputs[0], norm.nodes, graph) for node in norm.nodes[:-1])
@@ -51,7 +55,7 @@ def compose_layer_norms(graph: Graph, kinds: Container[str]) -> None:
             gain = np.ones(width, np.float32) if norm.gain is None else norm.gain
             inputs = [norm.source, gain, np.zeros_like(gain) if norm.shift is None else norm.shift]
             taken.update(norm.nodes)
-            _replace(norm.nodes, "LayerNormalization", inputs, graph, epsilon=norm.epsilon)
+            _replace(norm.nodes, kind, inputs[: 2 + norm.centered], graph, epsilon=norm.epsilon)
 
 
 def split_clips(graph: Graph, kinds: Container[str]) -> None:

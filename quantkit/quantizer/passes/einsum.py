@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
+from quantkit.graph.expansion import Expansion
 from quantkit.graph.inference import infer_types
 from quantkit.graph.model import Graph, Node
-from quantkit.quantizer.passes.expansion import Expansion
 
 _ELLIPSIS_LABELS = "0123456789"
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from quantkit.graph.expansion import Expansion
 from quantkit.graph.inference import infer_types
 from quantkit.graph.model import Graph
-from quantkit.quantizer.passes.expansion import Expansion
 
 
 def decompose_rotary_embeddings(graph: Graph) -> None:

@@ -8,16 +8,16 @@ from functools import partial
 
 from quantkit.errors import ModelError, QuantkitError
 from quantkit.graph.constants import fold_constants
+from quantkit.graph.fused.table import expand_fused_decoder, expand_fused_ops
 from quantkit.graph.inference import infer_types
 from quantkit.graph.model import Graph
 from quantkit.graph.opsets import BASE_OPSET, WIDE_OPSET, cap_opset, lower_opset, upgrade_opset
-from quantkit.graph.workarounds.padding import spell_out_dilated_padding
+from quantkit.graph.workarounds.padding import drop_idle_ceil_modes, spell_out_dilated_padding
 from quantkit.graph.workarounds.unsupported import pad_short_masks
-from quantkit.quantizer.passes import affine, attention, canonicalize, compose, eliminate, padding
+from quantkit.quantizer.passes import affine, attention, canonicalize, compose, decoder, eliminate, padding
 from quantkit.quantizer.passes.dequantize import dequantize_weights
 from quantkit.quantizer.passes.einsum import einsums_as_matmuls
 from quantkit.quantizer.passes.float16 import widen_float16
-from quantkit.quantizer.passes.fused.table import expand_fused_ops
 from quantkit.quantizer.passes.rotary import decompose_rotary_embeddings
 
 Pass = Callable[[Graph], None]
@@ -49,6 +49,7 @@ def graph_passes(
         attention.decompose_attention,
         eliminate.fold_known_sizes,
         spell_out_dilated_padding,
+        drop_idle_ceil_modes,
         eliminate.unflatten_softmax,
         attention.masked_fills_as_adds,
         attention.drop_nan_guards,
@@ -72,8 +73,9 @@ def graph_passes(
 
 
 def weight_only_passes() -> list[Pass]:
-    """Only what lays the weights bare. The rest stays as the exporter wrote it, for runtimes to fuse."""
+    """What lays the weights bare, and gives a decoder its one form. The rest is for runtimes to fuse."""
     return [
+        expand_fused_decoder,
         expand_fused_ops,
         partial(upgrade_opset, opset=WIDE_OPSET),
         canonicalize.transposes_as_views,
@@ -81,6 +83,10 @@ def weight_only_passes() -> list[Pass]:
         partial(dequantize_weights, convolutions=False),
         widen_float16,
         einsums_as_matmuls,
+        decoder.simplify_decoder_layers,
+        decoder.fuse_causal_attention,
+        drop_idle_ceil_modes,
+        partial(lower_opset, least=WIDE_OPSET),
     ]
 
 

@@ -10,6 +10,7 @@ from quantkit.backends.encoding import NO_CLIP, Clip, Encoding
 from quantkit.backends.operators import Op
 from quantkit.graph.model import Graph, Node
 from quantkit.patterns.activation import Chain, Chains
+from quantkit.patterns.blocks import has_block_weights
 from quantkit.patterns.families import ALIASES, DEQUANTIZE, QUANTIZERS
 from quantkit.patterns.sizes import ShapeTensors
 
@@ -67,9 +68,18 @@ class Context:
         """For every other result of a DQ, why it has none."""
 
     @cached_property
+    def is_weight_only(self) -> bool:
+        layers = (node for node in self.graph if has_block_weights(node, self.graph))
+        return not all(self.is_dequantized(node.inputs[0]) for node in layers)
+
+    @cached_property
     def before_quantizers(self) -> set[Node]:
-        """The nodes whose results reach a Q. After the last Q, a visit to the float engine splits nothing."""
-        return set(self.graph.ancestors([node.outputs[0] for node in self.graph if node.kind in QUANTIZERS]))
+        """The nodes whose results reach a Q, or a weight-only layer, which quantizes them itself.
+
+        After the last of those, a visit to the float engine splits nothing.
+        """
+        ends = (node for node in self.graph if node.kind in QUANTIZERS or has_block_weights(node, self.graph))
+        return set(self.graph.ancestors([node.outputs[0] for node in ends]))
 
     def is_dequantized(self, name: str) -> bool:
         """Whether a DQ makes the tensor, perhaps through a view."""

@@ -27,6 +27,7 @@ from quantkit.runtime.fallback import Fallback
 from quantkit.runtime.lowering.attention import fuse_attention
 from quantkit.runtime.lowering.computations import computation, starts_from_integers
 from quantkit.runtime.lowering.context import Context, Fused, Stored
+from quantkit.runtime.lowering.decoding import is_block_layer, lower_block_layer
 from quantkit.runtime.lowering.dynamic import (
     dynamic_attention,
     dynamic_quantize,
@@ -55,6 +56,7 @@ class _Lowering:
         self.context = Context(graph, lambda op: dispatcher.choose(op).objection is None)
         # The metadata says why a node is float, and so whether that is a fallback. It never says how it runs.
         self.reasons, self.excluded = float_reasons(graph), excluded_nodes(graph)
+        self.is_dynamic = any(node.kind == "MatMulInteger" for node in graph)
         self.selections: defaultdict[Node, list[KernelTask]] = defaultdict(list)
         """For a node that only selects values, the tasks that do the same to the integers."""
         self.aliases: dict[str, str] = {}
@@ -92,7 +94,7 @@ class _Lowering:
         if not node.outputs[0]:
             return
         self._follow_selection(node)
-        if node.outputs[0] in context.stored or self._reads_integers(node):
+        if node.outputs[0] in context.stored or self._reads_integers(node) or self._is_kept_fc(node):
             context.from_kernels.update(node.outputs)
         if (steps := lower_float_op(node, context)) and self._dispatch(steps):
             context.float_ops[node] = steps
@@ -102,11 +104,21 @@ class _Lowering:
         try:
             return (
                 node.kind == DYNAMIC_QUANTIZE
+                or is_block_layer(node, self.context)
                 or bool(integer_linear_ending_at(node, self.context) or lower_embedding(node, self.context))
                 or starts_from_integers(node, self.context)
             )
         except Unlowerable:
             return False
+
+    def _is_kept_fc(self, node: Node) -> bool:
+        """A float fc after a kernel, in dynamic mode. The ops after it stay on the kernels that they had."""
+        return (
+            self.is_dynamic
+            and node.kind in ("Gemm", "MatMul")
+            and node.inputs[0] in self.context.from_kernels
+            and node.inputs[1] in self.graph.constants
+        )
 
     def _follow_conversion(self, node: Node) -> None:
         source, output = node.inputs[0], node.outputs[0]
@@ -157,6 +169,8 @@ class _Lowering:
             return [lower_qlinear(node, self.graph)]
         if node.kind == DYNAMIC_QUANTIZE:
             return dynamic_quantize(node, self.context)
+        if is_block_layer(node, self.context):
+            return lower_block_layer(node, self.graph)
         if nodes := integer_linear_ending_at(node, self.context):
             try:
                 return lower_integer_linear(nodes, self.context)

@@ -18,6 +18,7 @@ from quantkit.patterns.group_norm import group_norm_ending_at
 from quantkit.patterns.mask import mask_applier, nan_guarded
 from quantkit.patterns.movement import read_expand
 from quantkit.patterns.norm import norm_ending_at
+from quantkit.runtime.lowering import decoding
 from quantkit.runtime.lowering.context import Context, Fused
 from quantkit.runtime.lowering.selections import moved, selections
 from quantkit.runtime.lowering.weighted import quantized_linear
@@ -35,14 +36,16 @@ def lower_float_op(last: Node, context: Context) -> list[Fused] | None:
         return None
     for pattern in _PATTERNS:
         steps = pattern(last, context)
-        if steps and _joins_kernels(steps[0], context):
+        if steps and any(_joins_kernels(step, context) for step in steps):
             return [replace(step, optional=True) for step in steps]
     return None
 
 
 def _joins_kernels(step: Fused, context: Context) -> bool:
-    """Whether it reads what a kernel wrote, or is the rms_norm with which a quantized decoder begins."""
+    """Whether it reads what a kernel wrote, or is one of the ops with which a quantized decoder begins."""
     graph, source = context.graph, step.inputs[0]
+    if isinstance(step.op, ops.Sinusoid | ops.Take):
+        return context.is_weight_only
     if (
         isinstance(step.op, ops.RmsNorm)
         and source in graph.inputs
@@ -241,4 +244,8 @@ _PATTERNS = (
     _where,
     _clip,
     _selections,
+    decoding.float_embedding,
+    decoding.sinusoid,
+    decoding.rotary,
+    decoding.causal_attention,
 )

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from quantkit.quantizer.passes.expansion import Expansion
+from quantkit.graph.expansion import Expansion
 
 
 def with_projections(op: Expansion) -> list[str] | None:

@@ -32,6 +32,13 @@ class Expansion:
         """The node that takes over the name, and so speaks for the whole in the report."""
         return self(op_type, *inputs, node_name=self.node.name, **attributes)
 
+    def several(self, first: str, count: int) -> list[str]:
+        """Gives the new node whose output is `first` so many outputs."""
+        node, outputs = self.graph.producer(first), [self.graph.fresh_name(first) for _ in range(count - 1)]
+        assert node
+        self.graph.rewire(node, outputs=[first, *outputs])
+        return [first, *outputs]
+
     def along(self, op_type: str, x: str, axes: Sequence[int], **attributes: Any) -> str:
         if self.graph.opset < _AXES_AS_INPUT_SINCE[op_type]:
             return self(op_type, x, axes=axes, **attributes)

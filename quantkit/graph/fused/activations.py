@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from quantkit.quantizer.passes.expansion import Expansion
+from quantkit.graph.expansion import Expansion
 
 Number = Callable[[float], Any]
 

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from quantkit.errors import ModelError
 from quantkit.graph.bodies import all_nodes
+from quantkit.graph.decoder import GROUP_QUERY
+from quantkit.graph.expansion import Expansion
+from quantkit.graph.fused import activations, attention, decoder, linear, norms
 from quantkit.graph.loading import is_unofficial
 from quantkit.graph.model import Graph, Node
-from quantkit.quantizer.passes.expansion import Expansion
-from quantkit.quantizer.passes.fused import activations, attention, linear, norms
+from quantkit.graph.opsets import DECODER_OPSET, upgrade_opset
 
 _DOMAIN = "com.microsoft"
 _MACHINE_LAYOUTS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
@@ -30,6 +32,9 @@ class _Form(NamedTuple):
 _WINDOW = "auto_pad dilations group kernel_shape pads strides"
 _PRODUCT = "alpha transA transB"
 _HEADS = "num_heads scale mask_filter_value unidirectional"
+_GROUPS = "num_heads kv_num_heads scale do_rotary rotary_interleaved local_window_size softcap smooth_softmax"
+_ROTATION = "num_heads interleaved rotary_embedding_dim scale is_packed_batching"
+_BLOCKS = "bits block_size gather_axis quantize_axis"
 
 _FORMS = {
     "FusedConv": _Form(linear.conv, range(2, 5), f"{_WINDOW} activation activation_params", least_opset=7),
@@ -52,6 +57,9 @@ _FORMS = {
     "EmbedLayerNormalization": _Form(norms.of_embeddings, range(7, 10), "epsilon mask_index_type", (0, 1, 2)),
     "Attention": _Form(attention.with_projections, range(2, 7), f"{_HEADS} qkv_hidden_sizes"),
     "MultiHeadAttention": _Form(attention.multi_head, range(3, 7), _HEADS),
+    "GroupQueryAttention": _Form(decoder.group_query, range(7, 11), _GROUPS, (0, 1, 2), DECODER_OPSET),
+    "RotaryEmbedding": _Form(decoder.rotary, range(4, 5), _ROTATION, least_opset=DECODER_OPSET),
+    "GatherBlockQuantized": _Form(decoder.block_gather, range(3, 5), _BLOCKS, least_opset=DECODER_OPSET),
 }
 
 
@@ -77,6 +85,13 @@ def expand_fused_ops(graph: Graph) -> None:
         used = {"", *(node.domain for node in all_nodes(graph))}
         for entry in [entry for entry in imports if entry.domain not in used]:
             imports.remove(entry)
+
+
+def expand_fused_decoder(graph: Graph) -> None:
+    """As `expand_fused_ops`, at the opset that has a decoder's ops. Any other model stays as it is."""
+    if any(node.kind == GROUP_QUERY for node in graph):
+        upgrade_opset(graph, DECODER_OPSET)
+        expand_fused_ops(graph)
 
 
 def _form(node: Node, graph: Graph) -> _Form | None:

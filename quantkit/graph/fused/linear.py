@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.graph.expansion import Expansion
 from quantkit.graph.model import Node
-from quantkit.quantizer.passes.expansion import Expansion
 
 # Each with its parameters, in the order of FusedConv's `activation_params`.
 _ACTIVATIONS = {

@@ -7,7 +7,8 @@ from functools import partial, reduce
 import numpy as np
 import onnx
 
-from quantkit.quantizer.passes.expansion import Expansion
+from quantkit.graph.expansion import Expansion
+from quantkit.graph.opsets import DECODER_OPSET
 
 _LAYER_NORM_OPSET = 17
 _FUSED_EPSILON = 1e-12
@@ -65,6 +66,8 @@ def _norm(
     if centered and op.graph.opset >= _LAYER_NORM_OPSET:
         return main("LayerNormalization", x, gain, *filter(None, [shift]), axis=axis, epsilon=epsilon)
     dtype, axes = np.dtype(op.graph.type_of(gain).dtype), list(range(axis, 0))
+    if not centered and dtype == np.float32 and op.graph.opset >= DECODER_OPSET:
+        return main("RMSNormalization", x, gain, axis=axis, epsilon=epsilon)
     if is_half := dtype == np.float16:  # Its squares would overflow.
         x, dtype = op("Cast", x, to=onnx.TensorProto.FLOAT), np.dtype(np.float32)
     if centered:

@@ -1,0 +1,1 @@
+"""A causal decoder's attention, recognized by what its nodes compute on trial inputs."""
