@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.data.feeds import Feed, chunks
+from quantkit.data.prompts import BATCH_TOKENS, completed
 from quantkit.errors import DataError
+from quantkit.graph.decoder import TOKENS
 from quantkit.graph.tensors import Dim, Signature, TensorType
 
 # Activations take some hundred times the input's memory. This is eight ImageNet pictures.
@@ -80,13 +82,24 @@ def _batch_dim(signature: Signature) -> Dim:
 def _split(data: Any, signature: Signature) -> Iterator[Batch]:
     fixed = fixed_batch_size(signature)
     for chunk in chunks(data, signature):
-        for feed in _with_declared_ranks(chunk.feed, signature):
-            per_sample = _per_sample(feed, signature)
+        given = Signature({name: signature.inputs[name] for name in chunk.feed})
+        are_prompts = len(given.inputs) < len(signature.inputs)
+        for feed in _with_declared_ranks(chunk.feed, given):
+            per_sample = _per_sample(feed, given)
             samples = len(feed[per_sample[0]]) if per_sample else 1
             whole = Batch(feed, samples, per_sample, _labels(chunk.labels, samples), chunk.origin)
             step = fixed or (_default_batch_size(whole, signature) if chunk.divisible else samples)
+            if are_prompts and not fixed:
+                step = min(step, max(1, BATCH_TOKENS // max(feed[TOKENS].size // max(samples, 1), 1)))
             for start in range(0, max(samples, 1), max(step, 1)):
-                yield whole.take(slice(start, start + step))
+                batch = whole.take(slice(start, start + step))
+                yield _with_implied_inputs(batch, signature) if are_prompts else batch
+
+
+def _with_implied_inputs(batch: Batch, signature: Signature) -> Batch:
+    feed = completed(batch.feed, signature)
+    per_sample = tuple(name for name in feed if name in batch.per_sample or name not in batch.feed)
+    return replace(batch, feed=feed, per_sample=per_sample)
 
 
 def _with_declared_ranks(feed: Feed, signature: Signature) -> Iterator[Feed]:

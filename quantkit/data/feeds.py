@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from quantkit.data.arrays import Archive, ArrayFiles, read_arrays
 from quantkit.data.listing import counted, some
+from quantkit.data.prompts import to_be_given
 from quantkit.data.text import TextFile
 from quantkit.errors import DataError
 from quantkit.graph.tensors import Signature
@@ -80,6 +81,7 @@ def _by_name(batch: Any, signature: Signature, where: str) -> tuple[Feed, Any]:
         if len(keys) == 1 or keys == [f"arr_{index}" for index in range(len(keys))]:
             batch = tuple(batch.values())
     if isinstance(batch, Mapping):
+        names = to_be_given(signature, batch)
         if missing := [name for name in names if name not in batch]:
             given = some([str(key) for key in batch], 8) or "nothing"
             raise DataError(
@@ -88,6 +90,8 @@ def _by_name(batch: Any, signature: Signature, where: str) -> tuple[Feed, Any]:
         values = [batch[name] for name in names]
     else:
         values = list(batch) if _is_sequence_of_inputs(batch) else [batch]
+        if len(values) == 1:
+            names = to_be_given(signature, ())
         if len(values) == len(names) + 1:
             labels = values.pop()
         if len(values) != len(names):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from quantkit.data import limits
 from quantkit.data.listing import counted, list_files, report_skipped, some, with_suffix
-from quantkit.data.pictures import LAYOUTS, RESIZE_RULES, SUFFIXES, Preprocessing
+from quantkit.data.pictures import LAYOUTS, RESIZE_RULES, SUFFIXES, Depth, Preprocessing
 from quantkit.errors import DataError, OptionError, one_of
 
 if TYPE_CHECKING:
@@ -34,8 +35,13 @@ class ImageFolder:
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         for start in range(0, len(self.files), self.batch_size):
-            pictures = [self.preprocessing(file) for file in self.files[start : start + self.batch_size]]
+            files = self.files[start : start + self.batch_size]
+            pictures = [self.preprocessing(file, self._depth) for file in files]
             yield np.array(pictures, self.preprocessing.dtype, order="C")
+
+    @cached_property
+    def _depth(self) -> Depth:
+        return Depth(self.files)
 
     def __len__(self) -> int:
         return -(-len(self.files) // self.batch_size)

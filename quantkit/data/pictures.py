@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ LAYOUTS = ("nchw", "nhwc")
 # Pillow goes by content, and some of its other formats start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _LETTERBOX_GREY = 114  # What the YOLO family is trained with.
+_DEPTHS = (8, 10, 12, 14, 16)
+_PROBED_PICTURES = 64
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,8 @@ class Preprocessing:
     channels: int
     dtype: str
 
-    def __call__(self, path: Path) -> NDArray[Any]:
-        picture = self._fit(read_picture(path, "L" if self.channels == 1 else "RGB"))
+    def __call__(self, path: Path, depth: Depth | None = None) -> NDArray[Any]:
+        picture = self._fit(read_picture(path, "L" if self.channels == 1 else "RGB", depth or Depth([path])))
         pixels: NDArray[Any] = np.asarray(picture).reshape(*self.size, self.channels)
         if self.bgr:
             pixels = pixels[..., ::-1]
@@ -89,8 +92,59 @@ class Preprocessing:
         return f"{self.resize} to {height}x{width}{part}, {colours}, {self.layout.upper()}, {values}"
 
 
-def read_picture(path: Path, mode: str) -> Image.Image:
+class Depth:
+    """How many bits the 16-bit pictures among `files` use. Scanners and cameras mostly fill only 10 to 14.
+
+    No file says so, and one picture may just be dark, so it goes by the brightest of many.
+    """
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._files, self._white = files, 0
+
+    def white(self, brightest: float) -> int:
+        """For a picture whose highest value is this."""
+        self._white = self._white or self._shared_white()
+        return max(self._white, _white_above(brightest))
+
+    def _shared_white(self) -> int:
+        brightest, path = 0, self._files[0]
+        for file in self._files[:: -(-len(self._files) // _PROBED_PICTURES)]:
+            with suppress(DataError), _opened(file) as picture:  # Its own turn will report a damaged one.
+                if picture.mode.startswith("I") and (value := int(np.asarray(picture).max())) > brightest:
+                    brightest, path = value, file
+        if (white := _white_above(brightest)) < 65535 and brightest:
+            warn_of_data(
+                f"The 16-bit pictures seem to use {white.bit_length()} bits, since the highest value seen is "
+                f"{brightest}, in {str(path)!r}. White is taken to be {white}; if your model expects another "
+                "level, scale the pictures yourself and pass arrays."
+            )
+        return white if brightest else 65535
+
+
+def _white_above(value: float) -> int:
+    return next((white for bits in _DEPTHS if value <= (white := (1 << bits) - 1)), 65535)
+
+
+def read_picture(path: Path, mode: str, depth: Depth) -> Image.Image:
     """The picture upright, with 8 bits a channel. Transparency is dropped, as most inference code does."""
+    with _opened(path) as picture:
+        upright = ImageOps.exif_transpose(picture)
+        if upright.mode != "F" and not upright.mode.startswith("I"):
+            return upright.convert(mode)
+        values = np.asarray(upright, np.float32)
+    # Pillow's own conversion of deep grey pictures clips at 255 instead of scaling.
+    white = 1 if upright.mode == "F" else depth.white(values.max())
+    if not (values.min() >= 0 and values.max() <= white):
+        raise DataError(
+            f"{str(path)!r} holds values outside 0 to {white}, so its white level is unknown; "
+            "scale such pictures yourself and pass arrays."
+        )
+    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8)).convert(mode)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    """Whatever goes wrong in decoding becomes a `DataError`."""
     too_large = DataError(
         f"{str(path)!r} has more than {limits.PICTURE_PIXELS:,} pixels, which is the limit; scale it down."
     )
@@ -101,37 +155,10 @@ def read_picture(path: Path, mode: str) -> Image.Image:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as picture:
             if picture.width * picture.height > limits.PICTURE_PIXELS:
                 raise too_large
-            upright = ImageOps.exif_transpose(picture)
-            converted = _eight_bit(upright, path).convert(mode)
+            yield picture
     except DataError:
         raise
     except Image.DecompressionBombError as error:
         raise too_large from error
     except Exception as error:  # Decoders raise anything from SyntaxError to struct.error.
         raise unreadable(path, "a picture", error) from error
-    if upright.mode.startswith("I") and 0 < np.asarray(upright).max() < 1 << 14:
-        _warn_of_depth(path.absolute().parent)
-    return converted
-
-
-def _eight_bit(picture: Image.Image, path: Path) -> Image.Image:
-    """Pillow's own conversion of deep grey pictures clips at 255 instead of scaling."""
-    if picture.mode != "F" and not picture.mode.startswith("I"):
-        return picture
-    values = np.asarray(picture, np.float32)
-    white = 1 if picture.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= white):
-        raise DataError(
-            f"{str(path)!r} holds values outside 0 to {white}, so its white level is unknown; "
-            "scale such pictures yourself and pass arrays."
-        )
-    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
-
-
-@cache
-def _warn_of_depth(folder: Path) -> None:
-    """Once for a folder. A file does not say whether it is dark or from a sensor of fewer bits."""
-    warn_of_data(
-        f"A 16-bit picture in {str(folder)!r} uses 14 bits or fewer. White is taken to be 65535, so it is "
-        "nearly black; if its white level is lower, scale the pictures yourself and pass arrays."
-    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.data.feeds import Feed
+from quantkit.data.prompts import completed, to_be_given
 from quantkit.errors import DataError, KernelError
 from quantkit.graph.float_engine import FloatEngine
 from quantkit.graph.tensors import Signature, TensorType
@@ -27,9 +28,11 @@ def synthetic_feeds(signature: Signature, model: FloatEngine) -> list[Feed]:
     """Two feeds that the model runs on, with each flag set in one of them; none if no attempt runs."""
     if any(kind.dtype is None or kind.dtype.kind not in "fiub" for kind in signature.inputs.values()):
         return []
-    for feeds in _attempts(signature):
+    needed = {name: signature.inputs[name] for name in to_be_given(signature, ())}
+    for attempt in _attempts(needed):
         try:
             with suppress(DataError, KernelError):
+                feeds = attempt if needed == signature.inputs else [completed(x, signature) for x in attempt]
                 for feed in feeds:
                     model.run_within(_PATIENCE_SECONDS, feed)
                 return feeds
@@ -38,18 +41,15 @@ def synthetic_feeds(signature: Signature, model: FloatEngine) -> list[Feed]:
     return []
 
 
-def _attempts(signature: Signature) -> Iterator[list[Feed]]:
+def _attempts(inputs: Mapping[str, TensorType]) -> Iterator[list[Feed]]:
     rng, tried = np.random.default_rng(0), []
     for integer, size in itertools.product((1, 0), _FREE_SIZES):
-        shapes = {name: _shape(kind, size) for name, kind in signature.inputs.items()}
+        shapes = {name: _shape(kind, size) for name, kind in inputs.items()}
         modest = size == 1 or all(math.prod(shape) <= _MOST_VALUES for shape in shapes.values())
         if modest and (integer, shapes) not in tried:
             tried.append((integer, shapes))
             yield [
-                {
-                    name: _values(kind, shapes[name], integer, flag, rng)
-                    for name, kind in signature.inputs.items()
-                }
+                {name: _values(kind, shapes[name], integer, flag, rng) for name, kind in inputs.items()}
                 for flag in (True, False)
             ]
 

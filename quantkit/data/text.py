@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.data.listing import counted
+from quantkit.data.prompts import to_be_given
 from quantkit.data.text_samples import read_samples
 from quantkit.data.text_tokenizer import Tokenizer, encode, load_tokenizer
 from quantkit.errors import DataError, OptionError
@@ -48,7 +49,7 @@ class TextFile:
         shapes = [kind.shape for kind in signature.inputs.values() if kind.shape and len(kind.shape) == 2]
         for batch in self._batches(next((n for _, n in shapes if isinstance(n, int)), None)):
             batch["position_ids"] = np.maximum(batch["attention_mask"].cumsum(1) - 1, 0)
-            yield {name: _for_input(name, batch, signature) for name in signature.inputs}
+            yield {name: _for_input(name, batch, signature) for name in to_be_given(signature, batch)}
 
     def _batches(self, length: int | None) -> Iterator[dict[str, NDArray[Any]]]:
         encoder = self.tokenizer.encoder(length)

@@ -1,7 +1,8 @@
-"""Opens MODEL on the command line: an ONNX file, a Hugging Face folder, or hf:OWNER/NAME."""
+"""Opens a model that is given by name: an ONNX file, a Hugging Face folder, or hf:OWNER/NAME."""
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any
 from quantkit.data import hub
 from quantkit.data.listing import some
 from quantkit.errors import ModelError
+from quantkit.graph.decoder import Decoder, limit_context
+from quantkit.graph.loading import load
 from quantkit.graph.model import Graph
 from quantkit.progress import Progress, silent
 
@@ -24,17 +27,20 @@ class OpenedModel:
     folder: Path | None = None
 
 
-def open_model(path: Path, progress: Progress = silent) -> OpenedModel:
-    """A folder's own ONNX file is preferred, which needs neither PyTorch nor an export."""
+def open_model(path: Path, progress: Progress = silent, *, with_cache: bool = False) -> OpenedModel:
+    """A folder's own ONNX file is preferred, which needs neither PyTorch nor an export.
+
+    `with_cache` asks for the key-value cache of a causal language model, and for its context length.
+    """
     name = str(path)
     if name.startswith(hub.PREFIX):
         path = hub.download(name, ["*.json", *(f"{file}*" for file in _ONNX_FILES)])
         if not _onnx_file(path):
             path = hub.download(name, ["*.json", "model.safetensors", "model-*.safetensors"])
-    elif not path.is_dir():
+    elif not os.path.isdir(path):  # noqa: PTH112 (never raises)
         return OpenedModel(path)
     if file := _onnx_file(path) or _only_onnx_file(path):
-        return OpenedModel(file, path)
+        return OpenedModel(_with_context_length(file, path) if with_cache else file, path)
     if not (path / "config.json").is_file():
         files = sorted(file.name for file in path.glob("*.onnx"))
         raise ModelError(
@@ -46,7 +52,14 @@ def open_model(path: Path, progress: Progress = silent) -> OpenedModel:
     progress("Exporting to ONNX", 0, None)
     from quantkit.frontends.transformers_export import export_folder
 
-    return OpenedModel(export_folder(path, picture_options(path).get("size")), path)
+    return OpenedModel(export_folder(path, picture_options(path).get("size"), with_cache), path)
+
+
+def _with_context_length(file: Path, folder: Path) -> Graph:
+    graph, config = load(file, mapped=True), hub.read_config(folder / "config.json")
+    if Decoder.of(graph):
+        limit_context(graph, config.get("max_position_embeddings", config.get("n_positions")))
+    return graph
 
 
 def picture_options(folder: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import io
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,31 +29,39 @@ _PICTURE_RANK = 4
 
 def export_module(module: torch.nn.Module, calibration: Any) -> tuple[Graph, Any]:
     """The module's graph, and the calibration data with the batch that the export looked at."""
-    if not find_spec("onnxscript"):
-        raise ModelError('PyTorch needs onnxscript to export a module; run pip install ".[torch]".')
-    module = _unwrapped(module)
+    module = unwrapped(module)
     example = read_example(module.forward, calibration)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.onnx")
-        try:
-            with _quietly():
-                _export(_Flat(_inference_copy(module), example), example, path)
-        except Exception as error:
-            raise ModelError(
-                f"{type(module).__name__} cannot be exported to ONNX with the inputs "
-                f"{', '.join(f'{name} {x.dtype}{list(x.shape)}' for name, x in example.feed.items())}. "
-                f"{_root_cause(error)}"
-            ) from error
-        graph = load(path)
-    del graph.shell.graph.metadata_props[:]
+    inputs = ", ".join(f"{name} {x.dtype}{list(x.shape)}" for name, x in example.feed.items())
+    graph = graph_of(
+        lambda path: _export(_Flat(inference_copy(module), example), example, path),
+        f"{type(module).__name__} cannot be exported to ONNX with the inputs {inputs}",
+    )
     _name_free_axes(graph, example)
     return graph, example.calibration
 
 
-def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+def graph_of(export: Callable[[Path], None], failure: str) -> Graph:
+    """What `export` writes to the path that it is given. `failure` opens the message if it raises."""
+    if not find_spec("onnxscript"):
+        raise ModelError('PyTorch needs onnxscript to export a module; run pip install ".[torch]".')
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        try:
+            with _quietly():
+                export(path)
+        except Exception as error:
+            raise ModelError(f"{failure}. {_root_cause(error)}") from error
+        graph = load(path)
+    del graph.shell.graph.metadata_props[:]
+    for value in (*graph.shell.graph.input, *graph.shell.graph.output):
+        del value.metadata_props[:]
+    return graph
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """Wrappers hide the parameters of `forward`."""
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return _unwrapped(module.module)
+        return unwrapped(module.module)
     return getattr(module, "_orig_mod", module)  # Of torch.compile.
 
 
@@ -85,7 +93,7 @@ def _tensors(result: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
             yield from _tensors(part, f"{name or 'output'}_{index}")
 
 
-def _inference_copy(module: torch.nn.Module) -> torch.nn.Module:
+def inference_copy(module: torch.nn.Module) -> torch.nn.Module:
     """A copy, because running a module may change it. What is no part of its state is shared."""
     shared: dict[int, Any] = {}
     for value in (value for part in module.modules() for value in vars(part).values()):
@@ -112,14 +120,20 @@ def _export(flat: _Flat, example: Example, path: Path) -> None:
     outputs = [f"{name}_out" if name in example.feed else name for name in results]
     if not outputs:
         raise ValueError("`forward` returns no tensor.")
-    names: dict[str, Any] = {"input_names": list(example.feed), "output_names": outputs}
     # A picture keeps its size. Of other axes, the exporter fixes those that the module demands.
     free = [range(first_free, x.ndim if x.ndim < _PICTURE_RANK else 1) for x in inputs]
+    export_to_file(flat, inputs, free, path, input_names=list(example.feed), output_names=outputs)
+
+
+def export_to_file(
+    wrapper: torch.nn.Module, inputs: Tensors, free: Iterable[Iterable[int]], path: Path, **options: Any
+) -> None:
+    """`wrapper` holds the user's model as `module`, and `free` has the free axes of each input."""
     shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free)
     # The other attention kernels return strides that the exporter's own decomposition does not.
     with sdpa_kernel(SDPBackend.MATH):
         program = torch.onnx.export(
-            flat, inputs, dynamo=True, dynamic_shapes=(shapes,), verbose=False, **names
+            wrapper, inputs, dynamo=True, dynamic_shapes=(shapes,), verbose=False, **options
         )
     assert program is not None
     for node in program.model.graph:
@@ -158,7 +172,6 @@ def _name_free_axes(graph: Graph, example: Example) -> None:
                 kind, earlier = "sequence" if axis else "batch", sum(k[0] == key[0] for k in by_size)
                 names[dim.dim_param] = by_size.setdefault(key, f"{kind}_{earlier}" if earlier else kind)
     for value in (*graph.shell.graph.input, *graph.shell.graph.output):
-        del value.metadata_props[:]
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_param in names:
                 dim.dim_param = names[dim.dim_param]

@@ -10,13 +10,17 @@ import transformers
 
 from quantkit.data.listing import some
 from quantkit.errors import ModelError
+from quantkit.frontends.decoder_export import export_decoder, is_causal_model
 from quantkit.frontends.torch_export import export_module
 from quantkit.graph.model import Graph
 
 
-def export_folder(folder: Path, picture_size: tuple[int, int] | None) -> Graph:
+def export_folder(folder: Path, picture_size: tuple[int, int] | None, with_cache: bool) -> Graph:
     module = _load(folder)
-    graph, _ = export_module(module, _example(module, picture_size))
+    if with_cache and is_causal_model(module):
+        graph = export_decoder(module.float())
+    else:
+        graph, _ = export_module(module, _example(module, picture_size))
     graph.files = tuple(file for file in folder.iterdir() if file.suffix != ".onnx")
     return graph
 

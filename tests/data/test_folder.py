@@ -169,10 +169,12 @@ def test_thumbnails_in_system_folders_are_no_samples(folder):
 
 
 @pytest.mark.parametrize(("white", "warnings"), [(255, 1), (4095, 1), (65535, 0)])
-def test_sixteen_bit_pictures_that_use_few_bits_get_one_warning(tmp_path, caplog, recwarn, white, warnings):
-    for name in ("a.png", "b.png"):
-        Image.fromarray(np.full((4, 4), white, np.uint16)).save(tmp_path / name)
+def test_sixteen_bit_pictures_share_the_white_level_of_the_brightest(
+    tmp_path, caplog, recwarn, white, warnings
+):
+    for name, share in (("dark.png", 0.04), ("light.png", 0.8)):
+        Image.fromarray(np.full((4, 4), round(share * white), np.uint16)).save(tmp_path / name)
     (batch,) = image_folder(tmp_path, size=4)
-    assert (np.rint(batch * 255) == round(white / 257)).all()
-    assert caplog.text.count("14 bits or fewer") == warnings
+    assert [np.unique(np.rint(x * 255)).item() for x in batch] == [10, 204]
+    assert caplog.text.count(f"White is taken to be {white};") == warnings
     assert [(w.category, w.filename) for w in recwarn] == [(QuantkitWarning, __file__)] * warnings
