@@ -29,6 +29,7 @@ from quantkit.data.batches import batches
 from quantkit.data.feeds import Feed
 from quantkit.data.listing import counted
 from quantkit.errors import DataError, OptionError
+from quantkit.graph.decoder import cache_pairs
 from quantkit.graph.loading import load
 from quantkit.graph.model import Graph
 from quantkit.graph.saving import fits_in_proto, to_proto
@@ -69,8 +70,9 @@ def bench(
     form: FormatOption = Format.table,
 ) -> None:
     """Time a model on each backend, against float."""
-    timed, baseline = opened(model), opened(original) if original else None
+    timed = opened(model)
     graph = load(timed.source)
+    baseline = opened(original, with_cache=bool(cache_pairs(graph))) if original else None
     if data and shape:
         raise OptionError("--data and --shape both set the input; give one of them.")
     if math.isnan(seconds):

@@ -17,6 +17,7 @@ from quantkit.cli.options import (
     with_data_flags,
 )
 from quantkit.cli.terminal import note, progress_bar, show, show_json
+from quantkit.graph.decoder import cache_pairs
 from quantkit.graph.files.writing import check_output
 from quantkit.graph.loading import load
 from quantkit.report.measure import measure
@@ -40,12 +41,11 @@ def compare(
     form: FormatOption = Format.table,
 ) -> None:
     """Measure an int8 model against float, layer by layer."""
-    original = opened(float_model)
-    source = flags.open(data, load(quantized), original.folder)
+    graph = load(quantized)
+    original = opened(float_model, with_cache=bool(cache_pairs(graph)))
+    source = flags.open(data, graph, original.folder)
     if html:
-        check_output(
-            html, [*load(original.source).files, *load(quantized).files, *source.files, labels or data]
-        )
+        check_output(html, [*load(original.source).files, *graph.files, *source.files, labels or data])
     with progress_bar() as progress:
         result = measure(original.source, quantized, source, labels, output_name, None, progress)
     if form == "json":

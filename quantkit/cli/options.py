@@ -53,10 +53,10 @@ _TEXT_FLAGS = {"tokenizer", "column", "max_length"}
 Preset = StrEnum("Preset", ["imagenet"])
 
 
-def opened(model: Path) -> OpenedModel:
+def opened(model: Path, *, with_cache: bool = False) -> OpenedModel:
     from quantkit.frontends.model_folder import open_model
 
-    return open_model(model, lambda stage, *_: note(f"{stage} ..."))
+    return open_model(model, lambda stage, *_: note(f"{stage} ..."), with_cache=with_cache)
 
 
 def _flag(metavar: str, text: str, of: str = "Pictures") -> Any:

@@ -27,7 +27,7 @@ from quantkit.quantizer.options import MAX_ERROR
 @with_data_flags
 def quantize(
     model: ModelArgument,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The int8 ONNX file to write.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")],
     flags: DataFlags,
     data: Annotated[Path | None, typer.Option(help=f"Calibration samples. {DATA_HELP}")] = None,
     target: Annotated[
@@ -58,10 +58,17 @@ def quantize(
     mode: Annotated[
         str,
         typer.Option(
-            metavar="static|dynamic",
-            help="static calibrates activation ranges on --data; dynamic finds them at run time.",
+            metavar="NAME",
+            help="static calibrates activation ranges on --data; dynamic finds them at run time; "
+            "weight_only quantizes the weights alone, as suits language models.",
         ),
     ] = "static",
+    weights: Annotated[
+        str, typer.Option(metavar="int8|int4", help="The type of the weights in weight-only mode.")
+    ] = "int8",
+    block_size: Annotated[
+        int, typer.Option(metavar="N", help="How many weights share a scale in weight-only mode.")
+    ] = 32,
     effort: Annotated[
         str,
         typer.Option(
@@ -83,8 +90,8 @@ def quantize(
         str | None,
         typer.Option(
             metavar="FRACTION|none",
-            help="The most output error to accept. The most sensitive tensors get 16 bits, or float, "
-            f"until it holds. Default: {MAX_ERROR}.",
+            help="The most output error to accept, as 0.05 or 5%. The most sensitive tensors get 16 bits, "
+            f"or float, until it holds. Default: {MAX_ERROR}.",
         ),
     ] = None,
     min_agreement: Annotated[
@@ -101,13 +108,13 @@ def quantize(
     ] = None,
     form: FormatOption = Format.table,
 ) -> None:
-    """Turn a float ONNX model into a standard int8 one."""
+    """Turn a float ONNX model into a standard quantized one."""
     if data is None and mode == "static":
         raise OptionError(f"Give calibration samples with --data. {DATA_HELP}")
     if budget_data and min_agreement is None:
         raise OptionError("--budget-data is for a budget; set one with --min-agreement.")
-    original = opened(model)
-    graph = load(original.source)
+    original = opened(model, with_cache=mode == "weight_only")
+    graph = load(original.source, mapped=mode == "weight_only")
     calibration, held_out = (
         flags.open(path, graph, original.folder) if path else None for path in (data, budget_data)
     )
@@ -124,6 +131,8 @@ def quantize(
             per_channel=per_channel,
             reduce_range=reduce_range,
             mode=mode,
+            weights=weights,
+            block_size=block_size,
             effort=effort,
             method=method,
             exclude=exclude or (),
@@ -140,7 +149,11 @@ def quantize(
 
 
 def _limit(text: str | None) -> float | None:
+    if text is None or text.lower() == "none":
+        return MAX_ERROR if text is None else None
     try:
-        return MAX_ERROR if text is None else None if text.lower() == "none" else float(text)
+        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
-        raise OptionError(f"--max-error is {text!r}; give a share such as 0.1, or none.") from None
+        raise OptionError(
+            f"--max-error is {text!r}; give a percentage, a share such as 0.1, or none."
+        ) from None

@@ -66,7 +66,8 @@ class Cell:
             if row.tolerance and self.dtype == "float32"
         )
         nodes = (f"only for {', '.join(row.nodes)}" for row in self.rows if row.nodes)
-        return [*map(str, support.conditions), *inexact, *approximate, *nodes]
+        notes = (row.note for row in self.rows if row.note)
+        return [*map(str, support.conditions), *notes, *inexact, *approximate, *nodes]
 
     def to_dict(self) -> dict[str, Any]:
         status, reason = self.status()

@@ -11,13 +11,13 @@ from quantkit.errors import BudgetError, ModelError, OptionError, warn
 from quantkit.frontends.modules import exported
 from quantkit.graph.bodies import all_nodes
 from quantkit.graph.defaults import expose_defaults
+from quantkit.graph.fused.table import refuse_machine_layouts
 from quantkit.graph.loading import ModelSource, load
 from quantkit.graph.model import Graph
 from quantkit.patterns.families import QUANTIZERS
 from quantkit.progress import Progress, silent
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.options import MAX_ERROR, Options, as_patterns, mark_excluded
-from quantkit.quantizer.passes.fused.table import refuse_machine_layouts
 from quantkit.quantizer.pipeline import run_pipeline
 from quantkit.quantizer.precision.budget import Budget
 from quantkit.quantizer.result import QuantizedModel, make_report, stored_bytes
@@ -64,17 +64,19 @@ def quantize(
     if calibration is None and mode != "static" and max_error is not None and max_error is not MAX_ERROR:
         raise OptionError("max_error needs samples to measure on; give some, or leave it out.")
     runtime.require("mode", mode, runtime.rules.modes)
+    if mode == "weight_only":
+        runtime.require_blocks()
     if budget is not None and not isinstance(budget, Budget):
         raise OptionError(f"budget is {budget!r}; give a Budget, such as Budget(min_agreement=0.99).")
     if progress is not None and not callable(progress):
         raise OptionError(f"progress is {progress!r}; give a function of (stage, done, total).")
-    model, calibration = exported(model, calibration)
-    graph = _load_float(model)
+    model, calibration = exported(model, calibration, with_cache=mode == "weight_only")
+    graph = _load_float(model, options)
     calibration, fed = fed_names(calibration) if graph.defaults else (calibration, [])
     defaults = _prepare(graph, options, fed)
 
     def reload() -> Graph:
-        _prepare(again := _load_float(model), options, fed)
+        _prepare(again := _load_float(model, options), options, fed)
         return again
 
     original, float_bytes = [(node.name, node.op_type) for node in graph], stored_bytes(graph)
@@ -97,8 +99,8 @@ def _prepare(graph: Graph, options: Options, fed: Sequence[str]) -> Feed:
     return expose_defaults(graph, fed)
 
 
-def _load_float(model: Any) -> Graph:
-    graph = load(model)
+def _load_float(model: Any, options: Options) -> Graph:
+    graph = load(model, mapped=options.mode == "weight_only")
     refuse_machine_layouts(graph)
     quantizers = (node for node in graph.nodes if node.op_type in QUANTIZERS)
     if node := next((node for node in quantizers if node.input(0) not in graph.constants), None):

@@ -9,6 +9,7 @@ from typing import Any
 
 from quantkit.backends.encoding import Encoding
 from quantkit.data.feeds import Feed
+from quantkit.graph.decoder import LOGITS
 from quantkit.graph.float_engine import FloatEngine
 from quantkit.graph.model import Graph
 from quantkit.graph.randomness import seeded
@@ -16,6 +17,7 @@ from quantkit.progress import Progress, tracked
 from quantkit.quantizer.calibration.constraints import constrained
 from quantkit.quantizer.calibration.observers import Channels
 from quantkit.quantizer.calibration.probe import Observer, Probe
+from quantkit.quantizer.calibration.text import some_positions, text_decoder
 from quantkit.quantizer.calibration.tokens import Padding
 from quantkit.quantizer.calibration.workload import Workload
 from quantkit.quantizer.equalization.rescaling import Scaled
@@ -27,9 +29,11 @@ from quantkit.quantizer.precision.evaluator import Evaluator, Verdict
 from quantkit.quantizer.precision.records import Promotions
 from quantkit.quantizer.spec import QuantSpec
 from quantkit.quantizer.target import Target
+from quantkit.quantizer.weights.awq import ChannelScales
 from quantkit.quantizer.weights.nearest import IntegerWeights
 from quantkit.report.output_error import Part
 from quantkit.report.outputs import Incomparable
+from quantkit.runtime.session import Session
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,10 @@ class Job:
     encodings: dict[str, Encoding] = field(default_factory=dict)
     weights: dict[str, IntegerWeights] = field(default_factory=dict)
     rescaled: dict[str, Scaled] = field(default_factory=dict)
+    channel_scales: tuple[ChannelScales, ...] = ()
+    """Of weight-only mode. They are folded in at export, so that `graph` needs no new weights."""
+    smoothed: frozenset[str] = frozenset()
+    """The tensors whose channels have been made to fit one range, so that it need clip nothing."""
     recipe: dict[str, str] = field(default_factory=dict)
     promotions: Promotions = field(default_factory=Promotions)
     verdict: Verdict | None = None
@@ -74,6 +82,7 @@ class Job:
     worst_parts: dict[str, Part] = field(default_factory=dict)
     """Of the measured outputs, and of the tensors that others are picked from."""
     held_out_error: float = 0.0
+    kl: float | None = None
     unmeasured: dict[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     work: Workload = field(default_factory=Workload)
@@ -81,7 +90,17 @@ class Job:
     @property
     def held_out(self) -> int:
         """How many of the first batches are kept from fitting weights and promotions, to check them on."""
-        return min(len(self.samples) // 6, len(self.expected) // 2)
+        return min(len(self.samples) // 6, len(self.expected) // (1 if self.is_text else 2))
+
+    @property
+    def activations(self) -> str:
+        """Their type in the file."""
+        return "float32" if self.options.mode == "weight_only" else self.target.activations.dtype
+
+    @property
+    def is_text(self) -> bool:
+        """Whether the samples are a decoder's text, on which its logits alone are measured."""
+        return self.options.mode == "weight_only" and text_decoder(self.graph) is not None
 
     @property
     def output_error(self) -> float | None:
@@ -90,7 +109,7 @@ class Job:
     @property
     def worst_error(self) -> float:
         """What `max_error` limits: on all the measured batches, and on the held-out ones alone."""
-        return max([self.held_out_error, *(part.error for part in self.worst_parts.values())])
+        return max([self.held_out_error, *(part.limited for part in self.worst_parts.values())])
 
     def noting(self, **choices: str) -> Job:
         return replace(self, recipe=self.recipe | choices)
@@ -106,11 +125,20 @@ class Job:
         tokens = {name for layer in fcs for name in (*layer.inputs, layer.output)}
         return Probe(self.graph, observers, tokens, self.padding)
 
-    def outputs_of(self, graph: Graph, feeds: Iterable[Feed], *, optimize: bool = True) -> Iterator[Feed]:
+    def outputs_of(
+        self, graph: Graph, feeds: Iterable[Feed], *, optimize: bool = True, on_kernels: bool = False
+    ) -> Iterator[Feed]:
         """On each batch, without padding tokens, and with the tensors that outputs are picked from."""
         inner = (x for x in self.incomparable.candidates if graph.producer(x) and x not in self.rescaled)
-        engine = FloatEngine(seeded(graph), list(dict.fromkeys([*graph.outputs, *inner])), optimize=optimize)
-        return (self.padding.remove(engine.by_name(feed), feed) for feed in feeds)
+        names = [LOGITS] if self.is_text else list(dict.fromkeys([*graph.outputs, *inner]))
+        run: Callable[[Feed], Feed]
+        if on_kernels:
+            run = Session(_with_outputs(seeded(graph), names), fallback="ignore").run
+        else:
+            run = FloatEngine(seeded(graph), names, optimize=optimize).by_name
+        if self.is_text:
+            return ({LOGITS: some_positions(run(feed)[LOGITS])} for feed in feeds)
+        return (self.padding.remove(run(feed), feed) for feed in feeds)
 
     def trial_outputs(self, batches: int) -> Iterator[Feed]:
         """Of the model as it stands: those that show how near it is to `expected`."""
@@ -129,3 +157,11 @@ class Job:
         """The model with the encodings and the integer weights chosen so far."""
         encodings = constrained(self.encodings, self.channels, self.graph, self.placement, self.target)
         return write_qdq(self.graph, self.placement, encodings, self.weights, self.target)
+
+
+def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
+    graph = graph.copy()
+    graph.shell.graph.output.extend(
+        graph.type_of(x).to_value_info(x) for x in names if x not in graph.outputs
+    )
+    return graph

@@ -68,7 +68,7 @@ class Options:
 
     def _check_weights(self) -> None:
         one_of("weights", self.weights, ("int8", "int4"))
-        if type(self.block_size) is not int or self.block_size < 2:
+        if type(self.block_size) is not int or not 2 <= self.block_size < 1 << 31:
             raise OptionError(
                 f"block_size is {self.block_size!r}; give a whole number of weights, such as 32."
             )
@@ -76,6 +76,8 @@ class Options:
             raise OptionError("weights and block_size are for mode='weight_only'; set it, or leave them out.")
         if self.mode == "weight_only" and not self.per_channel:
             raise OptionError("Weight-only mode has a scale for each block; leave per_channel out.")
+        if self.mode == "weight_only" and self.activations:
+            raise OptionError("Weight-only mode keeps activations in float; leave activations out.")
         if self.mode == "weight_only" and self.reduce_range:
             raise OptionError(
                 "Weight-only mode computes in float, so nothing saturates; leave reduce_range out."

@@ -12,17 +12,24 @@ from quantkit.graph.defaults import restore_defaults
 from quantkit.graph.inference import infer_types
 from quantkit.graph.metadata import write_metadata
 from quantkit.graph.model import bodies
-from quantkit.quantizer.calibration.coverage import keep_raw_features_in_float, keep_unexercised_in_float
+from quantkit.quantizer.calibration.coverage import (
+    keep_raw_features_in_float,
+    keep_unexercised_in_float,
+    warn_of_few_samples,
+)
 from quantkit.quantizer.calibration.reference import (
     measure_output_error,
     read_data,
     record_float_outputs,
     simplify,
     warn_of_ruined_candidates,
+    warn_of_unfused_attention,
 )
+from quantkit.quantizer.calibration.self_sampling import add_sampled_text
 from quantkit.quantizer.calibration.steps import choose_ranges
 from quantkit.quantizer.calibration.workload import measure_workload
 from quantkit.quantizer.equalization.rescaling import as_metadata
+from quantkit.quantizer.equalization.smoothing import smooth_tokens
 from quantkit.quantizer.equalization.steps import equalize_channels, stretch_depthwise_channels
 from quantkit.quantizer.export.blocks import write_blocks
 from quantkit.quantizer.export.duplicates import merge_duplicates
@@ -51,22 +58,26 @@ def run_pipeline(job: Job) -> Job:
         (prepare_evaluator, budgeted),
         (record_float_outputs, True),
         (simplify, True),
+        (warn_of_unfused_attention, weight_only),
         (choose_activations, job.target.quantizes_everywhere and not job.options.activations),
         (place, True),
         (keep_unexercised_in_float, static),
         (keep_raw_features_in_float, not static and job.data is None),
+        (smooth_tokens, static),
         (equalize_channels, static),
         (choose_ranges, static),
         (stretch_depthwise_channels, static and thorough),
         (round_weights_with_gptq, static and thorough),
         (round_weights_to_nearest, static and not thorough),
         (round_weights_for_dynamic_rows, dynamic),
+        (add_sampled_text, weight_only and thorough),
         (round_weights_in_blocks, weight_only),
         (finish, True),
         (count_work, True),
         (partial(mix_precision, finish=finish), budgeted or limited),
         (recount_work, not static),
         (warn_of_ruined_candidates, True),
+        (warn_of_few_samples, static or (weight_only and thorough)),
         (restore_interface, True),
     )
     for step, applies in steps:
@@ -78,14 +89,20 @@ def run_pipeline(job: Job) -> Job:
 def finish(job: Job) -> Job:
     """Write the model and measure it. The mixed-precision search does so again for each that it tries."""
     job = quantize_remaining_weights(export(job))
-    return job if job.data is None else measure_output_error(job)
+    return measure_output_error(job) if job.sample_count else job
 
 
 def export(job: Job) -> Job:
     if job.options.mode == "static":
         result = job.to_qdq()
     elif job.options.mode == "weight_only":
-        result = write_blocks(job.graph, job.placement, job.weights)
+        result = write_blocks(
+            job.graph,
+            job.placement,
+            job.weights,
+            job.channel_scales,
+            filters_first=job.target.rules.filters_first,
+        )
     else:
         unsigned = job.target.dynamic_weights == "uint8"
         result = write_dynamic(
@@ -106,7 +123,7 @@ def export(job: Job) -> Job:
 def _metadata(job: Job) -> dict[str, Any]:
     excluded = {node.name for node in job.graph if node.excluded}
     fields: dict[str, Any] = {
-        "options": job.options.to_dict() | {"activations": job.target.activations.dtype},
+        "options": job.options.to_dict() | {"activations": job.activations},
         "float_nodes": job.placement.float_nodes,
         "excluded": [name for name in job.placement.float_nodes if name in excluded],
         "folded": {node.name: node.absorbed for node in job.graph if node.absorbed},
@@ -124,7 +141,9 @@ def restore_interface(job: Job) -> Job:
     """An input with a default stays one if the data fed it. Any other has been treated as a weight."""
     assert job.result
     job.result.defaults.clear()
-    restore_defaults(job.result, job.defaults)
+    job.result.detach()
+    # Copied, since these may view a mapped file too.
+    restore_defaults(job.result, {name: x.copy() for name, x in job.defaults.items()})
     return job
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from quantkit.backends.encoding import Encoding
 from quantkit.backends.operators import Facts, Op
+from quantkit.backends.operators.blocks import block_layout
 from quantkit.capabilities.matrix import Support, capabilities
 from quantkit.errors import OptionError, one_of
 from quantkit.quantizer.spec import QuantSpec
@@ -85,6 +86,21 @@ class Target:
         """With a reduced range as the user asks, or else if the op's sums could saturate."""
         asked, saturates = self._reduce_range, op.facts().get("grouping", "dense") in self.rules.reduce_range
         return replace(self.weights, reduce_range=saturates if asked is None else asked)
+
+    def block_objection(self, spec: QuantSpec, features: int) -> str | None:
+        """Why the target cannot run a weight-only layer with so many features; None if it can."""
+        size = spec.block_size or features
+        facts: Facts = {"weights": spec.dtype, "weight_zero_point": False, "block_size": size}
+        return self._support("block_fc", "float32", facts | {"blocks": block_layout(features, size)}).reason
+
+    def require_blocks(self) -> None:
+        spec = self.block_weights
+        assert spec.block_size
+        if objection := self.block_objection(spec, 2 * spec.block_size):
+            raise OptionError(
+                f"Target {self.name!r} cannot run {spec.dtype} weights in blocks of {spec.block_size}: "
+                f"{objection}. Use another block_size, or another target."
+            )
 
     def fuses_attention(self, dtype: str) -> bool:
         return bool(self._matrix.supports("attention", self.name, dtype))

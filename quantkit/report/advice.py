@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from quantkit.data.listing import counted, some
 from quantkit.report.comparison import Comparison
-from quantkit.report.metrics import DEFAULT_MAX_ERROR, LARGE_ERROR
+from quantkit.report.metrics import DEFAULT_MAX_ERROR, GOOD_KL, LARGE_ERROR, POOR_KL
 from quantkit.report.remedies import Remedy
 
 _GOOD_AGREEMENT, _POOR_AGREEMENT = 0.97, 0.9
@@ -16,9 +16,12 @@ _GOOD_RECALL = 0.9
 _MUCH_CLIPPED = 0.005
 _ENOUGH_SAMPLES = 200
 _CLEAR_GAIN = 0.8
+_ENOUGH_TOKENS, _BAFFLED_PERPLEXITY = 2000, 1000
 
 
 def is_close(result: Comparison) -> bool:
+    if result.tokens and result.kl is not None:
+        return result.kl <= GOOD_KL
     return (
         all(error <= DEFAULT_MAX_ERROR for error in result.output_errors.values())
         and (result.agreement is None or result.agreement >= _GOOD_AGREEMENT)
@@ -34,6 +37,8 @@ def verdict(result: Comparison) -> str:
         return f"Unknown: a value of {some(odd)} is not finite in one of the models."
     if not result.output_errors:
         return "Unknown: no output can be compared value by value."
+    if result.tokens and result.kl is not None:
+        return _on_next_tokens(result, result.kl)
     error = max(result.output_errors.values())
     facts = [f"its output differs from the float model's by {error:.1%}"]
     if result.agreement is not None:
@@ -51,18 +56,45 @@ def verdict(result: Comparison) -> str:
     return f"{opening}. On this data {', and '.join(facts)}."
 
 
+def _on_next_tokens(result: Comparison, kl: float) -> str:
+    if is_close(result):
+        opening = "Good: the quantized model follows the float one closely"
+    elif kl <= POOR_KL:
+        opening = "Doubtful: check the quantized model on your own task"
+    else:
+        opening = "Poor: the quantized model has lost much"
+    return (
+        f"{opening}. On this text its KL divergence is {kl:.3g}, and it picks the same next token at "
+        f"{result.agreement:.1%} of the positions."
+    )
+
+
 def advice(result: Comparison, classes: int, remedy: Remedy | None, slowness: str | None) -> tuple[str, ...]:
     lines = list(_on_accuracy(result, classes, remedy))
     if fallbacks := [step for step in result.steps if step.fallback]:
         lines.append(f"Fallbacks: {len(fallbacks)}. The first is there because {fallbacks[0].reason}.")
     if slowness:
         lines.append(f"int8 is slower than float here: {slowness}")
-    if result.agreement is not None and result.samples < _ENOUGH_SAMPLES:
+    if result.tokens:
+        lines += _on_text(result, result.tokens)
+    elif result.agreement is not None and result.samples < _ENOUGH_SAMPLES:
         lines.append(
             f"With {counted(result.samples, 'sample')}, each is {100 / result.samples:.1f} points of "
             "agreement. Compare on several hundred that were not used for calibration."
         )
     return tuple(lines)
+
+
+def _on_text(result: Comparison, tokens: int) -> Iterator[str]:
+    if (result.float_perplexity or 0) > _BAFFLED_PERPLEXITY:
+        yield "The float model itself hardly predicts this text. Check that the tokenizer is the model's own."
+    if not (is_close(result) or result.layers):
+        yield (
+            "The error depends on the weights' type, on the size of their blocks, and on the calibration "
+            "text. Change one of --weights, --block-size and --data, and compare again."
+        )
+    if tokens < _ENOUGH_TOKENS:
+        yield f"With {counted(tokens, 'token')}, the figures are rough. Compare on several thousand."
 
 
 def _has_no_int8_step(result: Comparison) -> bool:
@@ -89,7 +121,7 @@ def _on_accuracy(result: Comparison, classes: int, remedy: Remedy | None) -> Ite
         yield f"A value of {some(odd)} is not finite in one of the models; use a metric."
     if is_close(result):
         if result.output_errors and not (odd or result.unmeasured):
-            yield "The int8 model follows the float one closely on this data."
+            yield f"The {result._kind} model follows the float one closely on this data."
         return
     if clipping := [layer.node for layer in result.layers if (layer.clipped or 0) > _MUCH_CLIPPED]:
         yield (

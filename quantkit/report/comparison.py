@@ -46,6 +46,14 @@ class Comparison:
     verdict: str = ""
     cosine: float | None = None
     recall_at_10: float | None = None
+    tokens: int | None = None
+    float_perplexity: float | None = None
+    int8_perplexity: float | None = None
+
+    @property
+    def _kind(self) -> str:
+        """What the second model is called. A language model's weights may have fewer bits."""
+        return "quantized" if self.tokens else "int8"
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page that needs no other file and no network."""
@@ -62,6 +70,8 @@ class Comparison:
     def _rows(self) -> list[tuple[str, str, str, str]]:
         """What is measured, for float, for int8, and the change."""
         rows = []
+        if (before := self.float_perplexity) is not None and (after := self.int8_perplexity) is not None:
+            rows.append(("Perplexity", f"{before:,.2f}", f"{after:,.2f}", f"{after / before - 1:+.1%}"))
         if self.agreement is not None:
             rows.append(("Agreement with float", "", f"{self.agreement:.1%}", ""))
             rows.append(("KL divergence", "", f"{self.kl:.3g}", ""))
@@ -77,16 +87,22 @@ class Comparison:
             rows.append(
                 (f"SQNR of {name}", "", "not measured" if name in self.unmeasured else decibels(sqnr), "")
             )
-        rows += [(f"Error of {name}", "", f"{error:.1%}", "") for name, error in self.output_errors.items()]
+        errors = {} if self.tokens else self.output_errors  # Most logits are of words that are never chosen.
+        rows += [(f"Error of {name}", "", f"{error:.1%}", "") for name, error in errors.items()]
         sizes, times = (self.float_bytes, self.int8_bytes), (self.float_seconds, self.int8_seconds)
         rows.append(("Size", file_size(sizes[0]), file_size(sizes[1]), f"{sizes[1] / sizes[0]:.2f} of float"))
         rows.append(
-            ("Time", milliseconds(times[0]), milliseconds(times[1]), f"{times[0] / times[1]:.2f}x as fast")
+            (
+                "Time",
+                milliseconds(times[0]),
+                milliseconds(times[1]),
+                f"{times[0] / times[1]:.2f}x as fast",
+            )
         )
         return rows
 
     def __str__(self) -> str:
-        headings = [counted(self.samples, "sample"), "float", "int8", "change"]
+        headings = [counted(self.samples, "sample"), "float", self._kind, "change"]
         parts = [columns(headings, self._rows(), right=headings[1:])]
         if self.layers:
             headings = ["layer", "op", "own SQNR", "accumulated", "clipped", "tensor harm", "layer harm"]

@@ -44,18 +44,40 @@ class FakeQuantize:
 
 @dataclass(frozen=True)
 class Factors:
-    """The quantizer's rescaling of a tensor's channels. `original` is its float name, if that is another."""
+    """The quantizer's rescaling of a tensor's channels. `original` is its float name, if that is another.
+
+    Values with several axes tile the tensor. `copies` says how often each float channel is repeated.
+    """
 
     values: NDArray[np.float32]
     axis: int
     original: str = ""
+    offsets: NDArray[np.float32] | None = None
+    copies: NDArray[np.intp] | None = None
 
-    def against(self, x: NDArray[Any]) -> NDArray[np.float32]:
-        if not -x.ndim <= self.axis < x.ndim or x.shape[self.axis] != self.values.size:
-            raise ModelError(
-                "The models' channels differ; compare a model with the one that it was made from."
+    def undo(self, x: NDArray[Any]) -> NDArray[Any]:
+        x = x * self._against(self.values, x)
+        if self.copies is not None:
+            x = np.add.reduceat(x, self.copies.cumsum() - self.copies, -1) / self.copies.astype(x.dtype)
+        elif self.offsets is not None:
+            x = x + self._against(self.offsets, x)
+        return np.asarray(x)
+
+    def apply(self, x: NDArray[Any]) -> NDArray[Any]:
+        if self.copies is not None and x.shape[-1:] == self.copies.shape:
+            x = x.repeat(self.copies, axis=-1)
+        elif self.offsets is not None:
+            x = x - self._against(self.offsets, x)
+        return np.asarray(x / self._against(self.values, x))
+
+    def _against(self, values: NDArray[np.float32], x: NDArray[Any]) -> NDArray[np.float32]:
+        if values.ndim == 1 and -x.ndim <= self.axis < x.ndim and x.shape[self.axis] == values.size:
+            return values.reshape([-1 if axis == self.axis % x.ndim else 1 for axis in range(x.ndim)])
+        if 1 < values.ndim == x.ndim and not np.mod(x.shape, values.shape).any():
+            return np.tile(
+                values, [n // m if m > 1 else 1 for n, m in zip(x.shape, values.shape, strict=True)]
             )
-        return self.values.reshape([-1 if axis == self.axis % x.ndim else 1 for axis in range(x.ndim)])
+        raise ModelError("The models' channels differ; compare a model with the one that it was made from.")
 
 
 @dataclass(frozen=True)
@@ -76,15 +98,15 @@ class Counterpart:
     float_readers: tuple[str, ...]
 
     def to_float_model(self, x: NDArray[Any]) -> NDArray[Any]:
-        return x if self.factors is None else x * self.factors.against(x)
+        return x if self.factors is None else self.factors.undo(x)
 
     def to_int8_model(self, x: NDArray[Any]) -> NDArray[Any]:
-        return x if self.factors is None else x / self.factors.against(x)
+        return x if self.factors is None else self.factors.apply(x)
 
 
 def counterparts(original: Graph, quantized: Graph) -> list[Counterpart]:
     """Every quantized activation, residual sum and output that the float model has too."""
-    pairs = Pairing(original, quantized, _rescaled(quantized))
+    pairs = Pairing(original, quantized, rescaled_tensors(quantized))
     if pairs.found:
         pairs.add_float(_residual_sums(quantized))
     else:  # A dynamic model quantizes inside its layers, so these end where the float model's do.
@@ -165,17 +187,24 @@ def _ends_of_linear_layers(original: Graph, quantized: Graph) -> Iterator[tuple[
             yield end, node
 
 
-def _rescaled(graph: Graph) -> dict[str, Factors]:
+def rescaled_tensors(graph: Graph) -> dict[str, Factors]:
     try:
-        return {
-            name: Factors(
-                np.array(group["factors"], np.float32), int(group["axis"]), str(group.get("original", ""))
-            )
-            for group in read_metadata(graph).get("rescaled", [])
-            for name in group["tensors"]
-        }
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        entries = read_metadata(graph).get("rescaled", [])
+        return {name: _factors(entry, name) for entry in entries for name in entry["tensors"]}
+    except (LookupError, AttributeError, TypeError, ValueError, OverflowError) as error:
         raise ModelError("The int8 model's quantkit metadata is damaged; quantize it again.") from error
+
+
+def _factors(entry: Mapping[str, Any], name: str) -> Factors:
+    values = np.array(entry["factors"], np.float32).reshape(entry.get("shapes", {}).get(name, -1))
+    offsets = np.array(entry["offsets"], np.float32).reshape(values.shape) if "offsets" in entry else None
+    copies = None
+    if repeated := dict(entry.get("copies", ())):
+        if min(repeated.values()) < 1:
+            raise ValueError("A channel has no copy.")
+        copies = np.ones(values.size + len(repeated) - sum(repeated.values()), np.intp)
+        copies[list(repeated)] = list(repeated.values())
+    return Factors(values, int(entry["axis"]), str(entry.get("original", "")), offsets, copies)
 
 
 def _fake_quantize(node: Node, graph: Graph) -> FakeQuantize | None:

@@ -16,6 +16,9 @@ DEFAULT_MAX_ERROR = 0.1
 LARGE_ERROR = 0.15
 """The output error from which a classifier starts to change more than a few percent of its answers."""
 
+GOOD_KL, POOR_KL = 0.1, 0.25
+"""Of a language model. Good int4 files are within the first, and plain rounding is near the second."""
+
 
 @dataclass
 class Noise:
@@ -114,7 +117,12 @@ class Classes:
         are_probabilities = bool((exact >= 0).all() and np.allclose(exact.sum(1), 1, atol=1e-2))
         with np.errstate(all="ignore"):
             log_p, log_q = (_log_probabilities(scores, are_probabilities) for scores in (exact, quantized))
-            self.divergence += float(np.where(log_p > -np.inf, np.exp(log_p) * (log_p - log_q), 0).sum())
+            p = np.exp(log_p)
+            self.divergence += float(np.sum(p * (log_p - log_q), where=p != 0))
+
+    @property
+    def kl(self) -> float | None:
+        return max(self.divergence / len(self.of_float), 0.0) if self.of_float else None
 
 
 def _log_probabilities(scores: NDArray[Any], are_probabilities: bool) -> NDArray[Any]:

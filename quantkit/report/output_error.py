@@ -44,6 +44,11 @@ class Part:
     channels: NDArray[np.bool_] | None = None
     of_labels: bool = False
 
+    @property
+    def limited(self) -> float:
+        """What `max_error` limits. For labels, the share that changed: its root makes much of one tie."""
+        return self.error**2 if self.of_labels else self.error
+
     def values(self, output: NDArray[Any]) -> NDArray[Any]:
         if self.axis is None or self.channels is None or output.shape[self.axis] != len(self.channels):
             return output
@@ -65,15 +70,15 @@ class OutputErrors:
             elif wanted.size:
                 self._outputs[name].add(wanted, got)
 
-    def by_output(self, fewest_values: int = 0) -> dict[str, float]:
-        parts = self.worst_parts().items()
-        return {name: part.error for name, part in parts if self._outputs[name].values >= fewest_values}
+    def by_output(self) -> dict[str, float]:
+        return {name: part.error for name, part in self.worst_parts().items()}
 
     def has_winners(self, name: str) -> bool:
         return name in self._outputs and self._outputs[name].has_winners
 
-    def worst_parts(self) -> dict[str, Part]:
-        return {name: x.worst_part() for name, x in self._outputs.items() if name not in self.varying}
+    def worst_parts(self, fewest_values: int = 0) -> dict[str, Part]:
+        outputs = ((name, x) for name, x in self._outputs.items() if x.values >= fewest_values)
+        return {name: x.worst_part() for name, x in outputs if name not in self.varying}
 
 
 @dataclass

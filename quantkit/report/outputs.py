@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,7 @@ class Incomparable:
     """The outputs that cannot be compared value by value, with the reasons.
 
     The least change can add or reorder what is `picked`, so the `candidates` that it is picked from stand in.
+    The scores behind any other labels are candidates too.
     """
 
     random: dict[str, str] = field(default_factory=dict)
@@ -72,7 +73,21 @@ def incomparable_outputs(graph: Graph) -> Incomparable:
         {name: found[name] for name in graph.outputs if name in found}
         for found in (random, labels | ranked | filtered)
     )
-    return Incomparable(random, picked, tuple(dict.fromkeys(candidates)) if picked else ())
+    candidates = candidates if picked else []
+    alone = [name for name in graph.outputs if _is_discrete(name, graph) and name not in random | picked]
+    candidates += (name for name in scores_behind(alone, graph) if name in learned)
+    return Incomparable(random, picked, tuple(dict.fromkeys(candidates)))
+
+
+def scores_behind(names: Collection[str], graph: Graph) -> Iterator[str]:
+    """The nearest float tensors, at or before these. A label does not move with a little noise, or jumps."""
+    wanted = set(names)
+    for node in reversed(graph.nodes):
+        for name in filter(wanted.__contains__, node.outputs):
+            if _is_float(name, graph):
+                yield name
+            elif node.kind not in SHAPE_READERS:
+                wanted.update(node.reads)
 
 
 def _pass_on(marked: dict[str, str], node: Node, own: str) -> None:
@@ -84,6 +99,10 @@ def _pass_on(marked: dict[str, str], node: Node, own: str) -> None:
 def _is_float(name: str, graph: Graph) -> bool:
     dtype = graph.type_of(name).dtype
     return dtype is not None and dtype.kind == "f"
+
+
+def _is_discrete(name: str, graph: Graph) -> bool:
+    return graph.type_of(name).dtype is not None and not _is_float(name, graph)
 
 
 def _is_returned(scores: str, graph: Graph) -> bool:

@@ -8,7 +8,7 @@ squares solves them.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -21,10 +21,10 @@ from quantkit.graph.builder import Builder
 from quantkit.graph.float_engine import FloatEngine
 from quantkit.graph.model import Graph
 from quantkit.graph.tensors import TensorType
-from quantkit.patterns.families import SHAPE_READERS
 from quantkit.report.counterparts import Counterpart
 from quantkit.report.metrics import as_array
 from quantkit.report.output_error import Part
+from quantkit.report.outputs import scores_behind
 from quantkit.report.own_errors import OwnErrors, Source
 
 Floats = NDArray[np.float64]
@@ -97,7 +97,7 @@ class _NoisyModel:
         graph = original.copy()
         self._sites = [_add_site(graph, points[source.tensor], source) for source in sources]
         self._parts = {name: part for name, part in parts.items() if part.noise and not part.of_labels}
-        self.outputs = list(self._parts or dict.fromkeys(_scores_behind(parts or original.outputs, original)))
+        self.outputs = list(self._parts or dict.fromkeys(scores_behind(parts or original.outputs, original)))
         self._worst = max((part.error for part in self._parts.values()), default=1)
         self._engine = FloatEngine(graph, self.outputs) if self.outputs else None
 
@@ -143,14 +143,3 @@ def _add_site(graph: Graph, point: Counterpart, source: Source) -> _Site:
     else:
         graph.replace_uses(name, build.add("Add", f"{name}_noisy", [name, error]), readers)
     return site
-
-
-def _scores_behind(names: Collection[str], graph: Graph) -> Iterator[str]:
-    """A label does not move with a little noise, so the nearest float tensors before it stand in."""
-    wanted = set(names)
-    for node in reversed(graph.nodes):
-        for name in wanted.intersection(node.outputs):
-            if (dtype := graph.type_of(name).dtype) is not None and dtype.kind == "f":
-                yield name
-            elif node.kind not in SHAPE_READERS:
-                wanted.update(node.reads)

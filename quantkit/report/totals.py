@@ -125,7 +125,7 @@ class Totals:
         if not (classes := self.classes):
             return None, None, None, None
         of_float, of_int8 = np.array(classes.of_float), np.array(classes.of_int8)
-        figures = float(np.mean(of_float == of_int8)), max(classes.divergence / self.samples, 0.0)
+        figures = float(np.mean(of_float == of_int8)), classes.kl
         own = [part for part in self._labels if part is not None]
         if truth is None and len(own) == len(self._labels):
             truth = class_indices(np.concatenate(own), "The labels in the batches")

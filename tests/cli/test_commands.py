@@ -45,6 +45,12 @@ def test_quantize_passes_its_options_on(quantkit, samples, tmp_path):
     assert read_metadata(load(tmp_path / "out.onnx"))["options"]["max_error"] is None
 
 
+def test_max_error_may_be_a_percentage(quantkit, samples, tmp_path):
+    options = ["--mode=dynamic", "--max-error=5%"]
+    quantkit("quantize", demo.MODEL, "--data", samples, "-o", tmp_path / "out.onnx", *options)
+    assert read_metadata(load(tmp_path / "out.onnx"))["options"]["max_error"] == 0.05
+
+
 @pytest.mark.parametrize("victim", ["model.onnx", "weights.bin", "samples.npy", "link"])
 def test_an_output_never_replaces_an_input(quantkit, samples, tmp_path, victim):
     model = tmp_path / "model.onnx"

@@ -137,3 +137,13 @@ def test_the_attention_operator(packed, groups, mask, causal):
     )  # fmt: skip
     quantized = quantize_faithfully(model, {"x": normal(16, *x), "z": normal(16, *z, seed=2)})
     assert (steps(quantized)["attention"], quantized.report.int8_share) == (1, 1)
+
+
+@pytest.mark.parametrize("opset", [21, 23])
+def test_onnxruntime_opens_dynamic_int8_attention_at_a_late_opset(opset):
+    body = """q = MatMul(x, wq) k = MatMul(x, wk) t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t)
+        p = Softmax(s) y = MatMul(p, x)"""
+    model = network("(float[n,2,l,16] x) => (float[n,2,l,16] y)", body, opset, wq=(16, 16), wk=(16, 16))
+    quantized, x = quantize(model, mode="dynamic", activations="int8"), normal(3, 2, 8, 16) / 2
+    assert steps(quantized)["attention"] == 1
+    assert error(in_onnxruntime(quantized, x, optimize=True), in_quantkit(quantized, x)) < 0.01

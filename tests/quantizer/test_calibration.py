@@ -154,3 +154,10 @@ def test_no_room_for_the_samples_says_what_to_do(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     with pytest.raises(qk.DataError, match="TMPDIR"):
         qk.quantize(CNN, normal(2, 3, 4, 4))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_rows_with_infinite_outputs_are_still_independent():
+    body, mask = "h = MatMul(x, w) y = Add(h, mask)", np.float32([0, 0, -np.inf])
+    model, x = network("(float[n,8] x) => (float[n,3] y)", body, w=(8, 3), mask=mask), normal(40, 8)
+    assert contents(qk.quantize(model, x)) == contents(qk.quantize(model, np.array_split(x[::-1], 3)))

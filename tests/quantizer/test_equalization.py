@@ -122,7 +122,7 @@ def test_a_residual_path_with_uneven_channels_gains_from_it(monkeypatch):
               s = Add(c, r) t = Relu(s) y = Conv(t, last)"""
     model = model_of(body)
     quantized, x = quantize(model, PICTURES, effort="normal", max_error=None), normal(8, 8, 6, 6, seed=5)
-    monkeypatch.setattr(equalization, "find_groups", lambda graph, placement: Groups())
+    monkeypatch.setattr(equalization, "find_groups", lambda *_: Groups())
     plain, expected = quantize(model, PICTURES, effort="normal", max_error=None), in_onnxruntime(model, x)
     assert error(in_quantkit(quantized, x), expected) < error(in_quantkit(plain, x), expected) / 5
     assert any({"r", "t"} <= set(entry["tensors"]) for entry in read_metadata(load(quantized))["rescaled"])

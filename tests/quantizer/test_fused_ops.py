@@ -6,9 +6,9 @@ import pytest
 
 import quantkit as qk
 from quantkit.graph.float_engine import onnxruntime
+from quantkit.graph.fused.table import expand_fused_ops
 from quantkit.graph.loading import load
 from quantkit.graph.saving import to_proto
-from quantkit.quantizer.passes.fused.table import expand_fused_ops
 from tests.quantizer.networks import error, float_nodes, in_onnxruntime, network, normal, quantize_faithfully
 
 MS = "com.microsoft."

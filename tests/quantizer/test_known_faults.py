@@ -89,3 +89,27 @@ def test_gemm_with_a_transposed_input_and_a_bias_for_each_row():
     quantized, x = quantize(model, normal(8, 4)), normal(8, 4)
     assert quantized.report.int8_share == 1
     assert error(in_quantkit(quantized, x), in_onnxruntime(model, x)) < 0.03
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        "MaxPool<kernel_shape=[2,2], pads=[1,1,1,1]",
+        "MaxPool<kernel_shape=[2,2], pads=[1,0,1,0]",
+        "AveragePool<kernel_shape=[2,2], pads=[1,0,1,0], count_include_pad=1",
+    ],
+)
+@pytest.mark.parametrize("mode", ["static", "dynamic", "weight_only"])
+def test_a_window_that_would_start_past_the_input_is_not_counted(pool, mode):
+    """onnx counts it, so ONNX Runtime refuses the Gemm. In the last two, one axis rounds up."""
+    x, weights = normal(8, 4, 5, 5), normal(4 * 3 * 3, 3, seed=2)
+    body = f"p = {pool}, strides=[2,2], ceil_mode=1>(x)"
+    (pooled,) = in_onnxruntime(network("(float[n,4,h,w] x) => (float[] p)", body), x)
+    model = network(
+        "(float[n,4,5,5] x) => (float[n,3] y)", f"{body} f = Flatten(p) y = Gemm(f, w)", w=weights
+    )
+    expected, quantized = [pooled.reshape(8, -1) @ weights], quantize(model, x, mode=mode)
+    assert not quantized.report.undone_passes
+    assert error(in_quantkit(model, x), expected) < 1e-6
+    for actual in (in_quantkit(quantized, x, fallback="ignore"), in_onnxruntime(quantized, x)):
+        assert error(actual, expected) < 0.03

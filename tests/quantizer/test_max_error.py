@@ -4,9 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from onnx import TensorProto
+from onnx.helper import make_node, make_tensor_value_info
 
 import quantkit as qk
 from quantkit.errors import OptionError, QuantkitWarning
+from quantkit.quantizer.precision import search
+from quantkit.quantizer.precision.ranking import Harm
 from tests.quantizer.networks import (
     error,
     float_nodes,
@@ -83,6 +87,14 @@ def test_a_cheap_gain_is_taken_below_the_limit(effort, expected):
     assert promoted(mixed) == expected
 
 
+@pytest.mark.parametrize(("suspect", "expected"), [("h2", [("h2", "uint16")]), ("h9", [])])
+def test_a_trial_decides_a_near_miss(monkeypatch, suspect, expected):
+    """Only the first does harm, and far more than the estimate says."""
+    monkeypatch.setattr(search, "measure_harm", lambda job, *_, **__: Harm(job.worst_error, {suspect: 0.07}))
+    mixed = quantize(lifted(26, 70), DATA[:32], effort="normal", max_error=0.15, method="minmax")
+    assert promoted(mixed) == expected
+
+
 def test_a_limit_that_cannot_be_met_is_a_warning():
     with pytest.warns(QuantkitWarning, match=r"max_error=1e-05 cannot be met.*always stays in int8"):
         mixed = quantize(lifted(3, 0), DATA, max_error=1e-5)
@@ -149,3 +161,47 @@ def test_dynamic_mode_sees_more_than_the_first_batches():
     for batch in batches[8:]:
         batch["x"][:, 0] *= 300
     assert qk.quantize(model, batches, mode="dynamic", max_error=None).report.output_error > 0.1
+
+
+@pytest.mark.parametrize("limit", [1e-300, 5e-324])
+def test_the_least_limit_is_only_out_of_reach(limit):
+    assert "cannot be met" in quantize(lifted(3, 0), DATA[:16], max_error=limit).report.warnings[0]
+
+
+def test_a_limit_that_looks_like_a_percentage_gets_a_warning():
+    (warning,) = quantize(lifted(3, 0), DATA[:16], max_error=5).report.warnings
+    assert warning == "max_error=5 accepts an error of 500%. For 5%, give 0.05."
+
+
+@pytest.mark.parametrize(
+    ("samples", "mode", "count"), [(3, "static", 1), (8, "static", 0), (3, "dynamic", 0)]
+)
+def test_ranges_from_few_samples_get_a_warning(samples, mode, count):
+    warnings = quantize(lifted(3, 0), DATA[:samples], mode=mode).report.warnings
+    assert ["only 3 calibration samples" in warning for warning in warnings] == [True] * count
+
+
+def labelling(model):
+    model.graph.node.append(make_node("ArgMax", ["y"], ["label"], axis=1, keepdims=0))
+    model.graph.output[0].CopyFrom(make_tensor_value_info("label", TensorProto.INT64, ["n"]))
+    return model
+
+
+def test_a_near_tie_among_labels_promotes_nothing():
+    report = quantize(labelling(lifted(5, 0)), DATA).report
+    assert report.output_error > 0.1, "some label must change"
+    assert not report.promoted
+    assert not any("cannot be met" in warning for warning in report.warnings)
+
+
+def test_labels_get_the_promotions_that_their_scores_need():
+    assert promoted(quantize(labelling(lifted(5, 300)), DATA)) == [("h2", "uint16")]
+
+
+def test_what_follows_a_promoted_fc_stays_on_kernels():
+    body = "a = MatMul(x, e) b = Mul(a, sizes) h = MatMul(b, u) i = Add(h, c) g = Gelu(i) y = MatMul(g, v)"
+    weights = {"e": (8, 8), "u": normal(8, 32) / SIZES[:, None], "c": (32,), "v": (32, 8)}
+    mixed = quantize(model := network(SIGNATURE, body, 20, sizes=SIZES, **weights), DATA, mode="dynamic")
+    assert promoted(mixed) == [("h", "float32")]
+    assert [step.nodes for step in qk.explain(mixed, backend="native") if step.fallback] == []
+    assert error(in_quantkit(mixed, FRESH, "native"), in_onnxruntime(model, FRESH)) < 0.05

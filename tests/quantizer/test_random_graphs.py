@@ -10,9 +10,10 @@ from itertools import chain
 import numpy as np
 import onnx
 import pytest
-from onnx.helper import make_tensor_value_info
+from onnx.helper import make_tensor_value_info, np_dtype_to_tensor_dtype
 
 import quantkit as qk
+from quantkit.backends.native import _core
 from quantkit.graph.float_engine import _saturates
 from quantkit.graph.loading import load
 from quantkit.graph.saving import to_proto
@@ -26,9 +27,9 @@ from tests.quantizer.networks import (
     onnxruntime_session,
     quantize,
 )
-from tests.quantizer.random_graphs import random_network
+from tests.quantizer.random_graphs import with_results
 
-CORNERS = (104, 385, 549, 613, 618, 890, 1156)
+CORNERS = (104, 385, 549, 613, 618, 890, 1156, 1380, 3468)
 """Seeds that reach a fault of ONNX Runtime's, or a rare path of the quantizer."""
 _CHOSEN = os.environ.get("QUANTKIT_TEST_GRAPHS")
 SEEDS = range(*map(int, _CHOSEN.split(":"))) if _CHOSEN else (*range(60), *CORNERS)
@@ -64,11 +65,10 @@ def joined(batches):
 
 
 def make_case(seed):
-    model, feeds = random_network(seed)
+    model, feeds, expected = with_results(seed)
     rng = np.random.default_rng([seed, 1])
     options = {name: values[rng.integers(len(values))] for name, values in OPTIONS.items()}
-    quantized, session = quantize(model, feeds, **options), onnxruntime_session(model)
-    expected = [session.run(None, feed) for feed in feeds]
+    quantized = quantize(model, feeds, **options)
     return Case(model, feeds, options, quantized, expected, run(quantized, feeds, "reference"))
 
 
@@ -145,19 +145,55 @@ def test_onnxruntime_agrees_from_each_rounding_to_the_next(case):
         assert np.abs(mine.astype(int) - other).max() <= 1
 
 
+def cut_at(proto, nodes, feed):
+    """Gives the readers of these nodes the reference's values. The nodes' own become the last outputs."""
+    graph, count = proto.graph, len(proto.graph.output)
+    nodes = [node for node in graph.node if node.name in nodes]
+    graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in nodes)
+    values = qk.Session(proto, backend="reference", fallback="ignore", threads=1).run(feed)
+    for node, output in zip(nodes, graph.output[count:], strict=True):
+        name, x = output.name, values[output.name]
+        graph.input.append(make_tensor_value_info(name, np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim))
+        feed = feed | {name: x}
+        node.output[0] = output.name = f"{name}_own"
+    return proto, feed
+
+
 def assert_the_references_bytes(case, backend):
-    actual = run(case.quantized, case.feeds, backend)
-    if error(joined(actual), joined(case.reference)) > 0:
-        steps = qk.explain(case.quantized, backend=backend)
-        if any(step.backend == "float" and step.op in ("conv", "conv_transpose") for step in steps):
-            assert is_about_as_accurate(case, actual)
-            pytest.skip(f"{backend} has no row for a conv, and the float engine's sums are inexact")
-    for ours, expected in zip(chain(*actual), chain(*case.reference), strict=True):
-        np.testing.assert_array_equal(ours, expected, strict=True)
+    """Kernels promise them. A layer that has none on this backend runs in float, and need only be near."""
+    actual, count = run(case.quantized, case.feeds, backend), len(case.model.graph.output)
+    if error(joined(actual), joined(case.reference)) == 0:
+        assert_equal(chain(*actual), chain(*case.reference))
+        return
+    assert is_about_as_accurate(case, actual)
+    nodes = in_float(case, backend) - in_float(case, "reference")
+    assert nodes, "the same nodes run on kernels, and give other bytes"
+    for feed in case.feeds:
+        proto, feed = cut_at(case.quantized.to_onnx(), nodes, feed)
+        ours, expected = (in_quantkit(proto, feed, name, "ignore") for name in (backend, "reference"))
+        assert_equal(ours[:count], expected[:count])
+        assert error(ours[count:], expected[count:]) < 1e-4
+
+
+def in_float(case, backend):
+    steps = qk.explain(case.quantized, backend=backend)
+    return {name for step in steps if step.backend == "float" for name in step.nodes}
+
+
+def assert_equal(actual, expected):
+    for ours, wanted in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(ours, wanted, strict=True)
 
 
 @pytest.mark.parametrize("backend", ["native", "onednn"], indirect=True)
 def test_a_cpu_backend_gives_the_references_bytes(case, backend):
+    assert_the_references_bytes(case, backend)
+
+
+@pytest.mark.parametrize("backend", ["native"], indirect=True)
+def test_the_other_instruction_sets_give_them_in_turn(case, seed, backend, monkeypatch):
+    others = _core.supported_isas()[:-1] or ["portable"]
+    monkeypatch.setenv("QUANTKIT_MAX_ISA", others[seed % len(others)])
     assert_the_references_bytes(case, backend)
 
 

@@ -47,11 +47,11 @@ def division():
     return Case(typed(b, b.node("Div", x, np.float32(3), name="subject")), normal(8, 8, 6, 6))
 
 
-def between_layers(op, *constants, shape=(5, 16), **attributes):
+def between_layers(op, *constants, shape=(5, 16), width=16, **attributes):
     b = Builder(opset=20)
-    x = b.node("MatMul", b.input(["n", *shape]), normal(shape[-1], 16))
+    x = b.node("MatMul", b.input(["n", *shape]), normal(shape[-1], width))
     y = b.node(op, x, *constants, name="subject", **attributes)
-    return Case(typed(b, b.node("MatMul", y, normal(16, 4))), normal(8, *shape))
+    return Case(typed(b, b.node("MatMul", y, normal(width, 4))), normal(8, *shape))
 
 
 def embedding():
@@ -68,7 +68,8 @@ CASES = {
     ],
     "conv_transpose": [between_convs("ConvTranspose", normal(8, 8, 3, 3), normal(8), strides=[2, 2])],
     "fc": [
-        between_layers("Gemm", normal(16, 16), normal(16), shape=[16], transB=1),
+        # With VNNI, OpenVINO joins narrower layers into one Subgraph, whose types it does not show.
+        between_layers("Gemm", normal(272, 272), normal(272), shape=[16], width=272, transB=1),
         between_layers("MatMul", normal(16, 16, seed=1)),
     ],
     "matmul": [between_convs("MatMul", activations=2)],
@@ -117,8 +118,27 @@ CASES = {
 
 
 def rows_of(target):
-    """Each row with each of its types."""
-    return [(row, dtype) for row in qk.capabilities().tables.targets[target].kernels for dtype in row.dtypes]
+    """Each row with each of its types, but for those of weight-only mode."""
+    rows = (row for row in qk.capabilities().tables.targets[target].kernels if row.op != "block_fc")
+    return [(row, dtype) for row in rows for dtype in row.dtypes]
+
+
+def in_blocks(target, weights, block_size, features):
+    """A layer for each number of `features`, after an embedding and its tied output layer; and feeds."""
+    b, table = Builder(opset=21), normal(96, 80)
+    feeds = {"ids": np.arange(8).reshape(2, 4)} | {f"x{n}": normal(5, n) for n in features}
+    names = {name: b.input(list(x.shape), dtype=x.dtype.name, name=name) for name, x in feeds.items()}
+    head = b.node("MatMul", b.node("Gather", table, names["ids"]), table.T.copy(), name="head")
+    layers = (b.node("MatMul", names[f"x{n}"], normal(n, 32, seed=n), name=f"fc{n}") for n in features)
+    options = {"mode": "weight_only", "weights": weights, "block_size": block_size, "target": target}
+    return quantize(typed(b, head, *layers), **options), feeds
+
+
+def block_rows(quantized, target):
+    """The rows that `explain` names for its MatMuls, which must be all that the target has for them."""
+    used = [step.kernel for step in qk.explain(quantized, target) if step.op == "block_fc"]
+    assert set(used) == {x.id for x in qk.capabilities().tables.targets[target].kernels if x.op == "block_fc"}
+    return used
 
 
 class Subject(NamedTuple):

@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 from quantkit.graph.float_engine import _saturates, onnxruntime
-from tests.quantizer.networks import error, in_quantkit, quantize
-from tests.targets.models import CASES, combined, rows_of, saturating
+from tests.quantizer.networks import error, in_onnxruntime, in_quantkit, quantize
+from tests.targets.models import CASES, block_rows, combined, in_blocks, rows_of, saturating
 
 FLOAT = {
     "linear Resize": CASES["resize"][1],
@@ -96,3 +96,12 @@ def test_without_vnni_only_a_reduced_range_keeps_the_sums_exact(mode):
     assert errors() == [False] * 4
     in_convs = _saturates() and mode == "static"
     assert errors(reduce_range=False) == [in_convs, in_convs, False, _saturates()]
+
+
+@pytest.mark.parametrize("weights", ["int4", "int8"])
+@pytest.mark.parametrize("block_size", [16, 32, 64, 128, 256])
+def test_weights_in_blocks_are_fused(weights, block_size, tmp_path):
+    quantized, feeds = in_blocks("onnxruntime", weights, block_size, features=(512, 72, 33))
+    assert error(session(quantized, tmp_path).run(None, feeds), in_onnxruntime(quantized, feeds)) < 0.015
+    kinds = [node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node]
+    assert kinds.count("MatMulNBits") == len(block_rows(quantized, "onnxruntime")) == 4

@@ -4,12 +4,15 @@ import platform
 import re
 from functools import cache
 
+import numpy as np
 import pytest
 
+import quantkit as qk
 from benchmarks.target_runtimes import in_openvino
+from tests.decoders import feed, gpt2, llama
 from tests.quantizer.networks import error, in_onnxruntime, in_quantkit, network, normal, quantize
 from tests.quantizer.test_encoders import encoder, sentences
-from tests.targets.models import combined, rows_of, saturating
+from tests.targets.models import block_rows, combined, in_blocks, rows_of, saturating
 
 
 @pytest.fixture(scope="module")
@@ -74,3 +77,25 @@ def test_a_grouped_3d_conv_that_openvino_would_get_wrong_stays_in_float(openvino
     model = network("(float[n,3,4,4,4] x) => (float[n,6,4,4,4] y)", body, w=(6, 1, 3, 3, 3))
     outputs, _ = openvino(quantize(model, x, target="openvino"), {"x": x})
     assert error(outputs, in_onnxruntime(model, x)) < 1e-4
+
+
+@pytest.mark.parametrize("family", [llama, gpt2])
+def test_a_decoder_runs_with_a_past_and_left_padding(openvino, family):
+    quantized = qk.quantize(family(), mode="weight_only", weights="int4", effort="fast")
+    feeds = feed(quantized.to_onnx(), tokens=4, past=3, padding=5)
+    outputs, real = openvino(quantized, feeds).outputs, feeds["attention_mask"][:, 3:] == 1
+    assert all(np.isfinite(x).all() for x in outputs)
+    assert error([outputs[0][real]], [in_onnxruntime(quantized, feeds)[0][real]]) < 0.03
+
+
+@pytest.mark.parametrize(("weights", "block_size"), [("int4", 32), ("int4", 8), ("int8", 128)])
+def test_weights_in_blocks_stay_compressed_and_get_blocks_that_divide_them(weights, block_size, openvino):
+    quantized, feeds = in_blocks("openvino", weights, block_size, features=(256, 72, 33))
+    outputs, layers = openvino(quantized, feeds)
+    assert error(outputs, in_onnxruntime(quantized, feeds)) < 0.015
+    nodes = {node.name: node for node in quantized.report.nodes if node.op_type == "MatMul"}
+    assert [node.status for node in nodes.values()] == ["int8", weights, weights, "int8"]
+    assert "short last block" in nodes["fc33"].reason
+    assert len(block_rows(quantized, "openvino")) == 4
+    kept = sorted(x.dtype for x in layers if x.kind == "FullyConnected")
+    assert kept == sorted(node.status.replace("int", "i") for node in nodes.values())

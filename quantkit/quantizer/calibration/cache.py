@@ -81,9 +81,9 @@ def _disk_errors() -> Iterator[None]:
 
 
 def read_samples(
-    data: Any, graph: Graph, model: FloatEngine, files: ExitStack, progress: Progress
+    data: Any, graph: Graph, model: FloatEngine, files: ExitStack, progress: Progress, most: int | None = None
 ) -> tuple[FeedCache, int]:
-    """Batches of `data`, and the number of samples in them.
+    """Batches of `data`, of which at `most` so many are read, and the number of samples in them.
 
     The samples are sorted by a hash, so that neither the user's order nor their batch sizes can change the
     result, and any slice is a fair draw. Batches stay whole if their rows are not independent samples.
@@ -91,7 +91,7 @@ def read_samples(
     signature = graph.signature
     with ExitStack() as scratch:
         given, count, divisible = FeedCache(scratch), 0, not fixed_batch_size(signature)
-        for batch in counted_batches(data, signature, tolerant_inputs(graph)):
+        for batch in itertools.islice(counted_batches(data, signature, tolerant_inputs(graph)), most):
             given.append(batch.feed)
             divisible = divisible and len(batch.per_sample) == len(batch.feed)
             progress("Reading data", count := count + batch.samples, None)
@@ -100,7 +100,7 @@ def read_samples(
             rows = FeedCache(scratch, (row for feed in given for row in _rows(feed)))
             given.close()
             return FeedCache(files, _regrouped(rows, graph)), count
-        return FeedCache(files, (given[index] for index in _hash_order(given))), count
+        return FeedCache(files, (given[index] for index in hash_order(given))), count
 
 
 def _rows(feed: Feed) -> Iterator[Feed]:
@@ -130,10 +130,11 @@ def _rows_are_independent(given: FeedCache, model: FloatEngine) -> bool:
 def _agree(one: NDArray[Any], other: NDArray[Any]) -> bool:
     if one.shape != other.shape or one.dtype.kind in "OU":
         return np.array_equal(one, other)
-    return bool(np.abs(one * 1.0 - other).max() <= 1e-3 * np.abs(one).max() + _ROUNDING)
+    size = np.abs(one[np.isfinite(one)] * 1.0).max(initial=0)  # A masked score may be infinite.
+    return np.allclose(one * 1.0, other * 1.0, rtol=0, atol=1e-3 * size + _ROUNDING, equal_nan=True)
 
 
-def _hash_order(feeds: Sequence[Feed]) -> list[int]:
+def hash_order(feeds: Sequence[Feed]) -> list[int]:
     def digest(feed: Feed) -> int:
         state = hashlib.sha256()
         for x in feed.values():
@@ -146,7 +147,7 @@ def _hash_order(feeds: Sequence[Feed]) -> list[int]:
 
 
 def _regrouped(rows: FeedCache, graph: Graph) -> Iterator[Feed]:
-    order, most_rows = _hash_order(rows), len(rows) // _FEWEST_BATCHES
+    order, most_rows = hash_order(rows), len(rows) // _FEWEST_BATCHES
     most_values, sample = _BATCH_VALUES, rows[order[0]]
     if most_rows > 1 and 2 * _values(sample) <= most_values:
         work = measure_workload(graph, [sample]).counts.total()

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from quantkit.data.feeds import Feed
-from quantkit.data.listing import some
+from quantkit.data.listing import counted, some
 from quantkit.graph.float_engine import TensorProbe
 from quantkit.graph.model import Graph
 from quantkit.graph.randomness import is_random
@@ -23,6 +23,19 @@ _JOINS = (*ALIASES, "Add", "Sub", "Sum", "Concat", "Slice", "Split")
 
 # A feature whose weights are this much smaller than another's is left with a few steps of them, or none.
 _UNLIKE_WEIGHTS = 100
+
+_FEWEST_SAMPLES = 8
+
+
+def warn_of_few_samples(job: Job) -> Job:
+    subject = "ranges" if job.options.mode == "static" else "fitted weights"
+    calibrated = job.placement.quantized if job.options.mode == "static" else job.weights
+    if not 0 < job.sample_count < _FEWEST_SAMPLES or not calibrated or job.is_text:
+        return job
+    return job.warning(
+        f"The {subject} come from only {counted(job.sample_count, 'calibration sample')}, and so does the "
+        "output error, which may be far larger on new data. Give about 100 typical samples."
+    )
 
 
 def keep_unexercised_in_float(job: Job) -> Job:

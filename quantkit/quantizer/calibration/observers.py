@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -68,7 +69,7 @@ class Histogram(Extent):
         return lower[order], upper[order], self.counts[nonzero][order].astype(np.float64)
 
 
-_PER_CHANNEL = ("lows", "highs", "sums", "peak_sums")
+_PER_CHANNEL = ("lows", "highs", "sums", "peak_sums", "squares")
 
 
 def _zero() -> Floats:
@@ -89,6 +90,16 @@ class Channels:
     count: int = 0
     peak_sums: Floats = field(default_factory=_zero)
     batches: int = 0
+    squares: Floats = field(default_factory=_zero)
+    """Summed only where the channels come last."""
+
+    @staticmethod
+    def joined(parts: Sequence[Channels]) -> Channels:
+        """The ranges and means of these tensors' channels, one after another."""
+        lows, highs, means = (
+            np.concatenate([getattr(x, k) for x in parts]) for k in ("lows", "highs", "means")
+        )
+        return Channels(0, lows, highs, means, count=1)
 
     @property
     def low(self) -> float:
@@ -105,6 +116,17 @@ class Channels:
     @property
     def means(self) -> Floats:
         return self.sums / max(self.count, 1)
+
+    @property
+    def middles(self) -> Floats:
+        return (self.lows + self.highs) / 2
+
+    @property
+    def variances(self) -> Floats:
+        return np.maximum(self.squares / max(self.count, 1) - self.means**2, 0)
+
+    def peaks_about(self, offsets: Floats) -> Floats:
+        return np.maximum(offsets - self.lows, self.highs - offsets)
 
     @property
     def spikiness(self) -> Floats:
@@ -125,10 +147,13 @@ class Channels:
         self.lows, self.highs = np.minimum(self.lows, lows), np.maximum(self.highs, highs)
         self.peak_sums, self.batches = self.peak_sums + np.maximum(-lows, highs), self.batches + 1
         self.sums = self.sums + np.einsum("ncp->c", x)
+        if self.trailing == 0:
+            self.squares = self.squares + np.einsum("ncp,ncp->c", x, x, dtype=np.float64)
         self.count += x.size // x.shape[1]
 
     def divided(self, factors: Floats) -> Channels:
-        return replace(self, **{name: getattr(self, name) / factors for name in _PER_CHANNEL})
+        divided = replace(self, **{name: getattr(self, name) / factors for name in _PER_CHANNEL})
+        return replace(divided, squares=divided.squares / factors)
 
     def selected(self, kept: NDArray[np.bool_]) -> Channels:
         arrays: dict[str, Any] = {

@@ -9,20 +9,24 @@ from functools import partial
 
 import numpy as np
 
-from quantkit.data.batches import counted_batches
+from quantkit.data.batches import batches, counted_batches
 from quantkit.data.listing import some
 from quantkit.data.synthetic import synthetic_feeds
 from quantkit.errors import DataError, ModelError
+from quantkit.graph.decoder import LOGITS, TOKENS, cache_pairs
 from quantkit.graph.float_engine import FloatEngine
 from quantkit.graph.inference import infer_types
 from quantkit.graph.model import Graph
 from quantkit.patterns.non_finite import tolerant_inputs
 from quantkit.quantizer.calibration.cache import FeedCache, read_samples
+from quantkit.quantizer.calibration.text import MEASURED_BATCHES, read_text, text_decoder
 from quantkit.quantizer.calibration.tokens import find_padding
 from quantkit.quantizer.job import Job
+from quantkit.quantizer.passes.decoder import unfused_attention
+from quantkit.quantizer.passes.decoder_check import decoder_check
 from quantkit.quantizer.passes.sequence import Pass, graph_passes, run_checked, run_passes, weight_only_passes
-from quantkit.report.metrics import LARGE_ERROR, as_array
-from quantkit.report.output_error import OutputErrors
+from quantkit.report.metrics import LARGE_ERROR, Classes, as_array
+from quantkit.report.output_error import OutputErrors, Part
 from quantkit.report.outputs import VARYING_LENGTH, incomparable_outputs
 
 # The most batches on which the output error is measured, and on which the passes are checked.
@@ -55,12 +59,16 @@ def read_data(job: Job) -> Job:
         )
     if job.data is None:
         return replace(job, samples=synthetic_feeds(graph.signature, model))
-    if static or job.budget:
-        samples, count = read_samples(job.data, graph, model, job.files, job.progress)
+    if job.is_text and (decoder := text_decoder(graph)):
+        text = read_text(batches(job.data, graph.signature), decoder, job.options.weights)
+        return replace(job, samples=text, sample_count=sum(len(feed[TOKENS]) for feed in text))
+    if static or job.budget or (job.options.mode, job.options.effort) == ("weight_only", "normal"):
+        most = None if static or job.budget else _MOST_READ_BATCHES
+        samples, count = read_samples(job.data, graph, model, job.files, job.progress, most)
     else:
         samples, counts = FeedCache(job.files), []
-        batches = counted_batches(job.data, graph.signature, tolerant_inputs(graph))
-        for batch in itertools.islice(batches, _MOST_READ_BATCHES):
+        given = counted_batches(job.data, graph.signature, tolerant_inputs(graph))
+        for batch in itertools.islice(given, _MOST_READ_BATCHES):
             samples.append(batch.feed)
             counts.append(batch.samples)
         kept = slice(None, None, math.ceil(len(counts) / _DYNAMIC_BATCHES) or 1)
@@ -71,6 +79,7 @@ def read_data(job: Job) -> Job:
 def record_float_outputs(job: Job) -> Job:
     job = replace(job, incomparable=incomparable_outputs(job.graph))
     measured = job.samples[: _SMALL_BATCHES if _is_small(job) else _MEASURED_BATCHES[job.options.effort]]
+    measured = measured[:MEASURED_BATCHES] if job.is_text else measured
     return replace(job, expected=FeedCache(job.files, job.outputs_of(job.graph, measured, optimize=False)))
 
 
@@ -89,9 +98,21 @@ def simplify(job: Job) -> Job:
         return job.warning(
             "No synthetic input fits this model, so the graph passes are unchecked. Give a few samples."
         )
-    check = partial(_keeps_function, job, _FLOAT16_TOLERANCE if _has_float16(job.graph) else _TOLERANCE)
+    tolerance = _FLOAT16_TOLERANCE if _has_float16(job.graph) else _TOLERANCE
+    check = decoder_check(job.graph, tolerance) if job.options.mode == "weight_only" else None
+    check = check or partial(_keeps_function, job, tolerance)
     graph, undone = run_checked(job.graph, _passes(job), check, job.reload)
     return replace(job, graph=graph, undone=undone)
+
+
+def warn_of_unfused_attention(job: Job) -> Job:
+    reasons = unfused_attention(job.graph)
+    for reason in dict.fromkeys(reasons.values()):
+        job = job.warning(
+            f"The attention at {some([name for name in reasons if reasons[name] == reason])} is left as the "
+            f"exporter wrote it, because {reason}. It is right, but runs slower, on the float engine."
+        )
+    return job
 
 
 def _passes(job: Job) -> list[Pass]:
@@ -124,19 +145,34 @@ def _keeps_function(job: Job, tolerance: float, graph: Graph) -> bool:
 def measure_output_error(job: Job) -> Job:
     assert job.result
     errors, feeds = OutputErrors(), job.feeds("Checking", slice(len(job.expected)))
-    results = job.outputs_of(job.result, feeds, optimize=job.options.mode == "static")
-    held_out: dict[str, float] = {}
+    # The file does not say that kernels quantize a weight-only layer's input, as ONNX Runtime's do too.
+    on_kernels = job.options.mode == "weight_only"
+    results = job.outputs_of(job.result, feeds, optimize=job.options.mode == "static", on_kernels=on_kernels)
+    held_out, held_out_kl, next_tokens, is_text = dict[str, Part](), None, Classes(), job.is_text
     for count, (actual, expected) in enumerate(zip(results, job.expected, strict=False), 1):
         errors.add(expected, actual)
+        if is_text:  # A position at a time, since each has a logit for every word.
+            for exact, ours in zip(expected[LOGITS][0], actual[LOGITS][0], strict=True):
+                next_tokens.add(exact[None], ours[None])
         if count == job.held_out:
-            held_out = errors.by_output(_FEWEST_VALUES)
+            held_out, held_out_kl = errors.worst_parts(_FEWEST_VALUES), next_tokens.kl
     reasons = dict.fromkeys(errors.varying, VARYING_LENGTH) | job.incomparable.reasons
+    if is_text:
+        reasons |= dict.fromkeys(cache_pairs(job.graph), "the cache's error shows in the logits")
     parts = {name: part for name, part in errors.worst_parts().items() if name not in reasons}
+    held_out = {name: part for name, part in held_out.items() if name in parts}
+    shown = {name: part.error for name, part in parts.items()}
+    kl = next_tokens.kl if math.isfinite(next_tokens.divergence) else None
+    if (job.options.mode, job.options.effort) == ("weight_only", "normal"):
+        # The fit hides much of the error on the samples that it has seen.
+        shown |= {name: max(shown[name], part.error) for name, part in held_out.items()}
+        kl = kl and max(kl, held_out_kl or 0)
     return replace(
         job,
         worst_parts=parts,
-        held_out_error=max((held_out.get(name, 0) for name in parts), default=0),
-        output_errors={name: parts[name].error for name in job.result.outputs if name in parts},
+        held_out_error=max((part.limited for part in held_out.values()), default=0),
+        kl=kl,
+        output_errors={name: shown[name] for name in job.result.outputs if name in shown},
         unmeasured={name: reasons[name] for name in job.result.outputs if name in reasons},
     )
 

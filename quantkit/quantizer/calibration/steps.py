@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from quantkit.backends.encoding import Encoding
 from quantkit.quantizer.calibration.observers import Histogram
 from quantkit.quantizer.calibration.ranges import (
     METHODS,
@@ -23,6 +24,17 @@ _SEARCHES: dict[str, Method] = {
     "tightly searched": partial(least_squares, clip_weight=1.5),
     "minmax": minmax,
 }
+_HEADROOM = 1.2
+
+
+def smoothed_encodings(job: Job) -> dict[str, Encoding]:
+    """With some room for new data, unless the user has named a method."""
+    ranges: dict[str, tuple[float, float]] = {}
+    # Only the statistics by channel leave out the padding.
+    for name in (x for x in job.smoothed if job.channels[x].trailing == 0 and not job.options.method):
+        seen, (low, high) = job.channels[name], ranges.get(key := job.placement.quantized[name], (0, 0))
+        ranges[key] = min(low, _HEADROOM * seen.low), max(high, _HEADROOM * seen.high)
+    return {name: job.target.activations.encoding(*span) for name, span in ranges.items()}
 
 
 def choose_ranges(job: Job) -> Job:
@@ -35,10 +47,11 @@ def choose_ranges(job: Job) -> Job:
     if method == "minmax":
         return job
     methods = {method: METHODS[method]} if method else _SEARCHES
-    histograms = {name: Histogram() for name in job.placement.observed}
+    settled = {} if method else smoothed_encodings(job)
+    histograms = {name: Histogram() for name in job.placement.observed if name not in settled}
 
     def ranged(label: str) -> Job:
-        encodings = encode(histograms, methods[label], job.target.activations)
+        encodings = encode(histograms, methods[label], job.target.activations) | settled
         return replace(job, encodings=encodings).noting(ranges=f"{label} ranges")
 
     return fit_best(job, "ranges", list(histograms.items()), [partial(ranged, label) for label in methods])

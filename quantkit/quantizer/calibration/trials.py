@@ -16,6 +16,8 @@ Candidate = Callable[[], Job]
 
 _FEWEST_BATCHES = 4
 _STANDARD_ERRORS = 2
+_MOSTLY = 0.9
+"""With this share of the tensors smoothed, the candidates differ too little to tell apart."""
 
 
 def fit_best(
@@ -29,7 +31,8 @@ def fit_best(
     tried = min(len(job.expected), len(job.samples) // 4)
     probe, best = job.probe(observers), candidates[0]
     feeds = job.feeds(f"Measuring {subject}")
-    if len(candidates) > 1 and tried >= _FEWEST_BATCHES:
+    is_settled = len(job.smoothed) > _MOSTLY * len(job.placement.quantized)
+    if len(candidates) > 1 and tried >= _FEWEST_BATCHES and not is_settled:
         probe.run(job.feeds(f"Measuring {subject}", slice(tried, None)))
         errors = [_errors(make(), tried) for make in tracked(candidates, f"Trying {subject}", job.progress)]
         best = candidates[clear_winner(errors)]

@@ -7,6 +7,7 @@ cancels out. Where no weights write a tensor, a per-channel Mul can be put in to
 
 from __future__ import annotations
 
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,13 +53,14 @@ class Groups:
     """For a model's input, by its first group: the norm of the weights that read each channel."""
 
 
-def find_groups(graph: Graph, placement: Placement) -> Groups:
-    return _Tracer(graph, placement).trace()
+def find_groups(graph: Graph, placement: Placement, settled: Set[str] = frozenset()) -> Groups:
+    """The channels of the `settled` tensors are fixed."""
+    return _Tracer(graph, placement, settled).trace()
 
 
 class _Tracer:
-    def __init__(self, graph: Graph, placement: Placement) -> None:
-        self.graph, self.placement, self.found = graph, placement, Groups()
+    def __init__(self, graph: Graph, placement: Placement, settled: Set[str]) -> None:
+        self.graph, self.placement, self.settled, self.found = graph, placement, settled, Groups()
         self.sharing = Ties(graph, placement).linears
         self.layer_of = {node: layer for layer in placement.layers for node in layer.nodes}
         self.joins: list[NDArray[Any]] = [np.zeros((2, 0), np.intp)]
@@ -75,7 +77,7 @@ class _Tracer:
                 self._through(node)
             for name in node.outputs:
                 self._offer_mul(name, layer)
-        for name in self.graph.pinned() - self.found.through_mul.keys():
+        for name in (self.graph.pinned() - self.found.through_mul.keys()) | self.settled:
             self._fix(self.found.tensors.get(name))
         self._merge()
         self._weigh_inputs()
@@ -109,6 +111,8 @@ class _Tracer:
     def _offer_mul(self, name: str, producer: Layer | None) -> None:
         """A Mul costs next to nothing at the end of an activation, or in front of a Q of a float tensor."""
         if name not in self.placement.quantized or (not producer and name in self.placement.integer_only):
+            return
+        if name in self.settled:
             return
         readers = {node: self.layer_of.get(node) for node in self.graph.consumers(name)}
         quantizing = {node: layer for node, layer in readers.items() if layer and name in layer.inputs}

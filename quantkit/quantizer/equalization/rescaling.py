@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,15 +13,20 @@ from quantkit.graph.model import Graph, Node
 from quantkit.patterns.families import SHAPE_READERS
 from quantkit.patterns.linear import Floats, Linear, per_row
 from quantkit.patterns.matching import constant_operand
-from quantkit.quantizer.equalization.groups import FIXED, Groups
+from quantkit.quantizer.equalization.groups import FIXED, Groups, Ids
 
 
 class Scaled(NamedTuple):
-    """A tensor that, times `factors` along `axis`, is the tensor `source` of the graph before."""
+    """A tensor that, times `factors` along `axis` plus any `offsets`, is `source` in the graph before.
+
+    Factors with several axes tile the tensor. With `copies`, each of the source's channels is there so often.
+    """
 
     source: str
     factors: Floats
     axis: int
+    offsets: Floats | None = None
+    copies: Ids | None = None
 
     def after(self, earlier: Scaled | None) -> Scaled:
         return Scaled(earlier.source, earlier.factors * self.factors, self.axis) if earlier else self
@@ -38,6 +42,12 @@ def two_digits(factors: Floats) -> Floats:
     """Rounded up. They serve as well, and the file's metadata lists every factor."""
     unit = 10.0 ** (np.floor(np.log10(factors)) - 1)
     return np.asarray(np.ceil(factors / unit - 1e-6) * unit, np.float32)
+
+
+def few_digits(offsets: Floats) -> Floats:
+    """To about a thousandth of the largest, for the same reason."""
+    unit = 10.0 ** (np.ceil(np.log10(np.abs(offsets).max() or 1)) - 3)
+    return np.asarray(np.rint(offsets / unit) * unit, np.float32)
 
 
 def rescale(graph: Graph, groups: Groups, factors: Floats) -> Rescaled:
@@ -107,11 +117,21 @@ def _affine_slots(name: str, readers: Sequence[Node], graph: Graph) -> list[tupl
 
 def as_metadata(tensors: Mapping[str, Scaled]) -> list[dict[str, Any]]:
     """What `compare` needs to pair the tensors with the float model's. Alike ones share an entry."""
-    entries = defaultdict(list)
-    for name, (source, factors, axis) in tensors.items():
-        values = tuple(float(f"{factor:.4g}") for factor in factors)
-        entries[values, axis, source if source != name else ""].append(name)
-    return [
-        {"tensors": names, "axis": axis, "factors": list(values), **({"original": source} if source else {})}
-        for (values, axis, source), names in entries.items()
-    ]
+    entries: dict[str, dict[str, Any]] = {}
+    for name, (source, factors, axis, offsets, copies) in tensors.items():
+        fields: dict[str, Any] = {"axis": axis, "factors": _listed(factors)}
+        if source != name:
+            fields["original"] = source
+        if offsets is not None and offsets.any():
+            fields["offsets"] = _listed(offsets)
+        if copies is not None:
+            fields["copies"] = [[int(at), int(copies[at])] for at in np.flatnonzero(copies > 1)]
+        entry = entries.setdefault(repr(fields), {"tensors": [], **fields})
+        entry["tensors"].append(name)
+        if factors.ndim > 1:
+            entry.setdefault("shapes", {})[name] = factors.shape
+    return list(entries.values())
+
+
+def _listed(values: Floats) -> list[float]:
+    return [float(f"{x:.5g}") for x in values.flat]

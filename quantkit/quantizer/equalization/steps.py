@@ -8,6 +8,7 @@ from functools import partial
 from quantkit.patterns.linear import Floats
 from quantkit.quantizer.calibration.observers import Channels
 from quantkit.quantizer.calibration.ranges import encode, minmax
+from quantkit.quantizer.calibration.steps import smoothed_encodings
 from quantkit.quantizer.calibration.trials import fit_best
 from quantkit.quantizer.equalization.depthwise import stretch_factors
 from quantkit.quantizer.equalization.groups import FIXED, Groups, find_groups
@@ -22,10 +23,11 @@ _CAREFUL, _BOLD = Setting(strength=0.8, caution=1.5), Setting(strength=0.8, caut
 
 def equalize_channels(job: Job) -> Job:
     """Also gives each tensor the range from its lowest to its highest value."""
-    groups = find_groups(job.graph, job.placement)
+    groups = find_groups(job.graph, job.placement, job.smoothed)
     linears = (layer.linear for layer in job.placement.layers if layer.linear)
     trailing = {linear.input: linear.trailing_axes(job.graph) for linear in linears}
     trailing |= {name: x.trailing for name, x in groups.tensors.items() if (x.ids != FIXED).any()}
+    trailing |= {x.output: 0 for x in job.placement.weighted if x.output in job.smoothed}
     job = replace(job, channels={name: Channels(trailing.get(name)) for name in job.placement.quantized})
     candidates = [partial(_equalized, job, groups, s) for s in (_settings(job) if groups.read else [None])]
     return fit_best(job, "channels", list(job.channels.items()), candidates)
@@ -34,7 +36,7 @@ def equalize_channels(job: Job) -> Job:
 def stretch_depthwise_channels(job: Job) -> Job:
     if job.target.activations.is_wide:
         return job
-    groups = find_groups(job.graph, job.placement)
+    groups = find_groups(job.graph, job.placement, job.smoothed)
     return _rescaled(job, groups, stretch_factors(job, groups)) or job
 
 
@@ -51,7 +53,7 @@ def _equalized(job: Job, groups: Groups, setting: Setting | None) -> Job:
     if setting and (rescaled := _rescaled(job, groups, group_factors(groups, job.channels, setting))):
         job = rescaled.noting(equalization="equalized channels")
     observed = {name: job.channels[name] for name in job.placement.observed}
-    encodings = encode(observed, minmax, job.target.activations)
+    encodings = encode(observed, minmax, job.target.activations) | smoothed_encodings(job)
     return replace(job, encodings=encodings).noting(ranges="minmax ranges")
 
 

@@ -6,7 +6,7 @@ are cast before it. A Gemm, or a Transpose or Cast after it, makes ONNX Runtime 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,43 +14,85 @@ import onnx
 
 from quantkit.graph.builder import Builder
 from quantkit.graph.model import Graph, Node
+from quantkit.patterns.linear import Floats
 from quantkit.quantizer.export.embedding import EmbeddingWriter
 from quantkit.quantizer.placement.layers import Placement
-from quantkit.quantizer.spec import QuantSpec
+from quantkit.quantizer.spec import MIN_SCALE, QuantSpec
+from quantkit.quantizer.weights.awq import ChannelScales, fold_channel_scales
 from quantkit.quantizer.weights.nearest import IntegerWeights
 from quantkit.quantizer.weights.ties import Ties
 
+_ZERO = 16 * MIN_SCALE  # The steps of a filter of zeros.
 
-def write_blocks(graph: Graph, placement: Placement, weights: Mapping[str, IntegerWeights]) -> Graph:
+
+def write_blocks(
+    graph: Graph,
+    placement: Placement,
+    weights: Mapping[str, IntegerWeights],
+    channel_scales: Sequence[ChannelScales] = (),
+    *,
+    filters_first: bool = False,
+) -> Graph:
     """Layers that have the same `IntegerWeights` share its tensors."""
     result = graph.copy()
     copies = dict(zip(graph.nodes, result.nodes, strict=True))
+    weights = fold_channel_scales(
+        result, {x.name: weights[x.name] for x in placement.weighted}, channel_scales
+    )
     embeddings = EmbeddingWriter(result, Ties(graph, placement).tables(weights))
     stored: dict[int, list[str]] = {}
+    graph.release()
     for layer in placement.layers:
         node = copies[layer.nodes[0]]
         if layer.embedding:
             embeddings.replace(node, layer.embedding)
+            graph.release()
             continue
         assert layer.stored
         rounded, build = weights[layer.name], Builder(result, node)
+        is_turned = filters_first and not layer.stored.block_size
         if id(rounded) not in stored:
-            parts = ("q", rounded.values.T), ("scale", rounded.scale.T)
+            values = rounded.values if is_turned else rounded.values.T
+            parts = ("q", values), ("scale", _narrowed(rounded, layer.stored).T)
             stored[id(rounded)] = [build.constant(f"{node.inputs[1]}_{part}", x) for part, x in parts]
-        values, scales = stored[id(rounded)]
-        result.set_input(node, 1, _dequantized(node, values, scales, layer.stored, build))
+        real = _dequantized(node, stored[id(rounded)], layer.stored, int(not is_turned), build)
+        result.set_input(node, 1, build.add("Transpose", f"{real}_turned", [real]) if is_turned else real)
+        _relu_as_max(layer.output, result)
         if node.kind == "Gemm":
             _as_matmul(node, result)
     result.prune()
     return result
 
 
-def _dequantized(node: Node, values: str, scales: str, spec: QuantSpec, build: Builder) -> str:
+@np.errstate(over="ignore")
+def _narrowed(rounded: IntegerWeights, spec: QuantSpec) -> Floats:
+    """Blocks' scales as float16, unless that moves a weight by an eighth of its filter's coarsest step."""
+    if not spec.block_size:
+        return rounded.scale
+    scales = rounded.scale
+    half, steps = scales.astype(np.float16), np.abs(scales).max(axis=1)
+    fits = (np.abs(half - scales).max(axis=1) * spec.limit <= steps / 8) | (steps < _ZERO)
+    return np.where(half == 0, np.finfo(np.float16).smallest_subnormal, half) if fits.all() else scales
+
+
+def _dequantized(
+    node: Node, stored: Sequence[str], spec: QuantSpec, filters_axis: int, build: Builder
+) -> str:
     """ONNX Runtime fuses a DequantizeLinear only if it has one consumer, so each layer gets its own."""
+    values, scales = stored
     if build.graph.constants[scales].dtype != np.float32:
         scales = build.add("Cast", f"{node.name}_scales", [scales], to=onnx.TensorProto.FLOAT)
-    layout: dict[str, Any] = {"axis": 0, "block_size": spec.block_size} if spec.block_size else {"axis": 1}
+    layout: dict[str, Any] = (
+        {"axis": 0, "block_size": spec.block_size} if spec.block_size else {"axis": filters_axis}
+    )
     return build.add("DequantizeLinear", f"{node.name}_weights", [values, scales], **layout)
+
+
+def _relu_as_max(name: str, graph: Graph) -> None:
+    """ONNX Runtime would fuse a Relu into the MatMul first, and then leave its weights in float."""
+    if (relu := graph.sole_consumer(name)) and relu.kind == "Relu":
+        relu.op_type = "Max"
+        graph.set_input(relu, 1, graph.add_constant(f"{relu.name}_zero", np.zeros((), np.float32)))
 
 
 def _as_matmul(gemm: Node, graph: Graph) -> None:

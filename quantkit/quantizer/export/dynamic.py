@@ -23,6 +23,7 @@ from quantkit.patterns.dynamic_attention import swapping_last_axes
 from quantkit.patterns.families import DEQUANTIZE, QUANTIZE
 from quantkit.patterns.linear import Linear
 from quantkit.quantizer.export.embedding import EmbeddingWriter
+from quantkit.quantizer.export.propagation import propagate_int8
 from quantkit.quantizer.placement.layers import Placement
 from quantkit.quantizer.weights.nearest import IntegerWeights
 from quantkit.quantizer.weights.ties import Ties
@@ -52,6 +53,7 @@ def write_dynamic(
             assert attention
             writer.replace_attention(attention)
     result.prune()
+    propagate_int8(result)
     return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from quantkit.errors import ModelError
@@ -12,6 +13,7 @@ from quantkit.patterns.linear import obstacle, with_bias
 from quantkit.quantizer.placement.dynamic import place_separately
 from quantkit.quantizer.placement.layers import Layer, Placement
 from quantkit.quantizer.placement.prototypes import embedding_layer
+from quantkit.quantizer.spec import QuantSpec
 from quantkit.quantizer.target import Target
 from quantkit.quantizer.weights.ties import Ties
 
@@ -24,14 +26,20 @@ def place_blocks(graph: Graph, target: Target) -> Placement:
         )
     placement = place_separately(graph, lambda node: _layer(node, graph, target))
     heads = Ties(graph, placement).heads
-    layers = [replace(x, stored=target.embeddings) if x in heads else x for x in placement.layers]
+    graph.release()
+    tied = _unless_int8("it shares an embedding's table", target)
+    layers = [
+        replace(x, stored=target.embeddings, reason=tied) if x in heads else x for x in placement.layers
+    ]
     return replace(placement, layers=layers)
 
 
 def _layer(node: Node, graph: Graph, target: Target) -> Layer | str:
+    graph.release()
     if gathers_from_constant(node, graph):
         found = embedding_layer(node, graph, target)
-        return found if isinstance(found, str) else replace(found, stored=target.embeddings)
+        reason = _unless_int8("ONNX cannot gather rows of int4", target)
+        return found if isinstance(found, str) else replace(found, stored=target.embeddings, reason=reason)
     if node.kind in CONVOLUTIONS:
         return "weight-only mode does not quantize convolutions; use mode='static'"
     if node.kind not in LINEAR or node.inputs[1] not in graph.constants:
@@ -39,4 +47,27 @@ def _layer(node: Node, graph: Graph, target: Target) -> Layer | str:
     if problem := obstacle(node, graph):
         return problem
     linear = with_bias(node, graph)
-    return Layer(linear.nodes, [], None, linear, stored=target.block_weights)
+    layer, asked, features = (
+        Layer(linear.nodes, [], None, linear),
+        target.block_weights,
+        linear.input_channels(graph),
+    )
+    if not (objection := target.block_objection(asked, features)):
+        return replace(layer, stored=asked)
+    for spec in _other_forms(features, target):
+        if not target.block_objection(spec, features):
+            form = f"blocks of {spec.block_size}" if spec.block_size else "one scale for each filter"
+            return replace(layer, stored=spec, reason=f"its {features} features have {form}: {objection}")
+    return objection
+
+
+def _other_forms(features: int, target: Target) -> Iterator[QuantSpec]:
+    """Smaller blocks that divide the features, and then int8 with a scale for each filter."""
+    asked = target.block_weights
+    sizes = range(min(asked.block_size or features, features), 0, -1)
+    yield from (replace(asked, block_size=size) for size in sizes if features % size == 0)
+    yield target.embeddings
+
+
+def _unless_int8(reason: str, target: Target) -> str | None:
+    return None if target.block_weights.dtype == "int8" else reason

@@ -31,6 +31,8 @@ class Layer:
     probabilities: str | None = None
     stored: QuantSpec | None = None
     """The form of the weights, in a layer that has nothing else quantized."""
+    reason: str | None = None
+    """Why that form is not the one that was asked for."""
     constants: list[str] = field(default_factory=list)
     """Operands that are not weights, but are stored as activations are."""
     mask: str | None = None
@@ -39,6 +41,11 @@ class Layer:
     @property
     def name(self) -> str:
         return self.nodes[0].name
+
+    @property
+    def dtype(self) -> str:
+        """What the report calls it."""
+        return self.stored.dtype if self.stored else "int8"
 
     @property
     def outputs(self) -> list[str]:

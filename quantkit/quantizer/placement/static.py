@@ -6,6 +6,7 @@ float and back.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 
 from quantkit.backends import operators as ops
@@ -21,6 +22,8 @@ from quantkit.quantizer.placement.layers import Layer, Placement
 from quantkit.quantizer.target import Target
 
 _MOVES = (*ALIASES, "Concat", "Slice", "Split")
+_SMALL_TABLES = 0.01
+"""Embeddings stay in float, the smallest first, up to this share of the model's weights."""
 
 
 def place_static(graph: Graph, target: Target) -> Placement:
@@ -53,6 +56,7 @@ class _Placer:
         conversions = ops.Quantize(encoding=x), ops.Dequantize(encoding=x)
         objection = next(filter(None, map(self.target.objection, conversions)), None)
         self.layers = [layer for layer in self.layers if self._keep(layer, objection)]
+        self._drop_small_embeddings()
         self._scale_probabilities_by_row()
         self._drop_those_fed_in_float()
         self._drop_those_read_in_float()
@@ -66,6 +70,19 @@ class _Placer:
         if objection:
             self.reasons |= {node.name: objection for node in layer.nodes}
         return not objection
+
+    def _drop_small_embeddings(self) -> None:
+        """A table of positions is one, and each of its rows errs alike in every sample."""
+        tables = {x.embedding.name: x.embedding.values.size for x in self.layers if x.embedding}
+        allowance = _SMALL_TABLES * sum(x.size for x in self.graph.constants.values())
+        names = sorted(tables, key=tables.__getitem__)
+        totals = itertools.accumulate(map(tables.__getitem__, names))
+        spared = {name for name, total in zip(names, totals, strict=True) if total < allowance}
+        reason = "its embedding is too small a part of the model to be worth quantizing"
+        small = {x for x in self.layers if x.embedding and x.embedding.name in spared}
+        self.layers = [
+            layer for layer in self.layers if self._keep(layer, reason if layer in small else None)
+        ]
 
     def _scale_probabilities_by_row(self) -> None:
         """With one scale for all rows, most probabilities over a few hundred keys would become 0."""

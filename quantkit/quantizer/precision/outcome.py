@@ -25,11 +25,16 @@ def concluded(
         job = replace(job, promotions=Promotions(entries, costs.time(promotion), first.output_error))
     if job.evaluator:
         job = replace(job, verdict=_verdict(readings, job.promotions.summary, job.evaluator.doubt))
-    if (limit := job.options.max_error) is not None and job.worst_error > limit:
-        worst = max(job.worst_parts, key=lambda name: job.worst_parts[name].error)
+    limit = job.options.max_error and float(job.options.max_error)
+    if limit is not None and job.worst_error > limit:
+        worst = max(job.worst_parts, key=lambda name: job.worst_parts[name].limited)
         job = job.warning(
             f"max_error={limit:g} cannot be met: the error of {worst!r} is {job.worst_error:.1%}. "
             f"{_cause(job, promotion, harm)}"
+        )
+    elif limit is not None and limit >= 1:
+        job = job.warning(
+            f"max_error={limit:g} accepts an error of {limit:,.0%}. For {limit:g}%, give {limit / 100:g}."
         )
     return job
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from quantkit.quantizer.calibration.observers import Extent
 from quantkit.quantizer.calibration.ranges import encode, minmax
 from quantkit.quantizer.job import Job
+from quantkit.quantizer.placement.layers import Layer
 from quantkit.quantizer.placement.modes import place
 from quantkit.quantizer.precision.widening import widened
 
@@ -46,6 +47,8 @@ class Promoter:
             if node.name in names:
                 node.excluded = self._reason
         placement, known = place(replace(job, graph=graph)).placement, job.placement.quantized
+        if job.options.mode == "weight_only":  # An output layer keeps its form when its embedding leaves.
+            placement = replace(placement, layers=[_in_its_form(x, job) for x in placement.layers])
         # A node that was fused into one of those layers may now stand alone, with tensors of its own.
         fresh = [name for name in placement.observed if name not in known]
         unseen = {name: Extent() for name in fresh if name not in self._extents}
@@ -54,3 +57,8 @@ class Promoter:
         encodings = encode({name: self._extents[name] for name in fresh}, minmax, job.target.activations)
         encodings |= {name: job.encodings[known[name]] for name in placement.observed if name in known}
         return replace(job, graph=graph, placement=placement, encodings=encodings)
+
+
+def _in_its_form(layer: Layer, job: Job) -> Layer:
+    before = next((x for x in job.placement.layers if x.name == layer.name), layer)
+    return replace(layer, stored=before.stored, reason=before.reason)

@@ -10,7 +10,7 @@ from quantkit.quantizer.job import Job
 from quantkit.quantizer.precision.costs import Costs
 from quantkit.quantizer.precision.promotion import Promotion
 from quantkit.quantizer.weights.weight_only import weight_only_nodes
-from quantkit.report.counterparts import Pairing
+from quantkit.report.counterparts import Pairing, rescaled_tensors
 from quantkit.report.own_errors import OwnErrors
 from quantkit.report.sensitivity import RUNS, sensitivities
 
@@ -38,7 +38,8 @@ def measure_harm(job: Job, base: Job, fewest_batches: int) -> Harm:
     values = {
         x.name: base.placement.quantized.get(x.inputs[0]) for x in layers if x.probabilities and x.inputs
     }
-    pairs = Pairing(job.graph, job.result, {})
+    # Equalization changes the float graph too, and AWQ only the file.
+    pairs = Pairing(job.graph, job.result, rescaled_tensors(job.result) if job.channel_scales else {})
     pairs.add_float(owners)
     points = pairs.in_running_order()
     observed = {x.tensor: name for x in points if (name := base.placement.quantized.get(x.original))}

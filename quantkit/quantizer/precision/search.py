@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from quantkit.errors import DataError
@@ -19,6 +19,7 @@ from quantkit.quantizer.precision.ranking import Harm, Ranking, measure_harm
 
 _MARGIN = 0.95
 """Of `max_error`. The ranges have seen the samples, and a search stops at a lucky figure."""
+_LEAST_LIMIT = 1e-12  # Far below float32's rounding, and the square of error / limit stays finite.
 _MOST_REFINEMENTS = 4
 _SMALL_PRICE = 0.04
 
@@ -28,6 +29,7 @@ _FEWEST_BATCHES = 8
 _DEAREST_TENSOR = 0.1
 _LEAST_WORTH, _LEAST_ALLOWANCE = 1 / 3, 0.05
 _LEAST_GAIN = 0.1  # Of the squared error. Less is not worth a file that needs opset 21 and 16-bit kernels.
+_UNDERESTIMATE = 3  # A few batches show so much less of a harm that is mostly in rare samples.
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,30 @@ def mix_precision(job: Job, finish: Callable[[Job], Job]) -> Job:
     if not search.best.holds:
         search.meet_limits()
     if search.best.holds and job.options.max_error is not None and job.options.effort == "normal":
-        search.take_cheap_gains(job.options.max_error)
+        search.take_cheap_gains(max(job.options.max_error, _LEAST_LIMIT))
     best = search.best
     return concluded(best.job, search.first.job, best.promotion, best.readings, search.costs, search.harm)
+
+
+def _bargains(
+    gains: Mapping[str, float], times: Mapping[str, float], worth: float
+) -> tuple[list[str], float]:
+    """The tensors to try, and the gain that the trial must show. All the error is `worth` so much time."""
+    break_even = {name: time / max(worth, _LEAST_WORTH) for name, time in times.items()}
+    ranked = sorted(times, key=lambda name: -gains[name] / (times[name] + 1e-9))
+    chosen, gain, time = list[str](), 0.0, 0.0
+    for name in ranked:
+        allowance = max(worth * (gain + gains[name]), _LEAST_ALLOWANCE)
+        if gains[name] > 0.01 and gains[name] >= break_even[name] and time + times[name] <= allowance:
+            chosen, gain, time = [*chosen, name], gain + gains[name], time + times[name]
+    if gain >= _LEAST_GAIN:
+        return chosen, max(_LEAST_GAIN, min(gain, 1) / 2)
+    # The nearest miss gets a trial, in which it must pay in full.
+    needed = {name: max(_LEAST_GAIN, break_even[name]) for name in ranked if times[name] <= _LEAST_ALLOWANCE}
+    nearest = max(needed, key=lambda name: gains[name] / needed[name], default=None)
+    if nearest is not None and _UNDERESTIMATE * gains[nearest] >= needed[nearest]:
+        return [nearest], needed[nearest]
+    return [], 0.0
 
 
 class _Search:
@@ -112,8 +135,8 @@ class _Search:
         job, done, costs = self.best.job, self.best.promotion, self.costs
         if job.worst_error < _NEGLIGIBLE_ERROR * limit or len(job.samples) < _FEWEST_BATCHES:
             return
-        singles = {name: Promotion(wide=frozenset([name])) for name in self.first.job.placement.observed}
-        times = {name: costs.time(x) for name, x in singles.items() if name not in done.wide}
+        narrow = (name for name in self.first.job.placement.observed if name not in done.wide)
+        times = {name: costs.time(Promotion(wide=frozenset([name]))) for name in narrow}
         times = {name: x for name, x in times.items() if x <= _DEAREST_TENSOR and costs.may_widen(name)}
         if not times:
             return
@@ -121,16 +144,10 @@ class _Search:
         is_known = 0 < self.harm.error <= 1.5 * job.worst_error
         harm = self.harm if is_known else measure_harm(job, self.first.job, fewest_batches=1)
         gains = {name: harm.tensors.get(name, 0) * (harm.error / job.worst_error) ** 2 for name in times}
-        worth, chosen, gain, time = (job.worst_error / limit) ** 2, done, 0.0, 0.0
-        for name in sorted(times, key=lambda name: -gains[name] / (times[name] + 1e-9)):
-            is_bargain = gains[name] > 0.01 and max(worth, _LEAST_WORTH) * gains[name] >= times[name]
-            allowance = max(worth * (gain + gains[name]), _LEAST_ALLOWANCE)
-            if is_bargain and time + times[name] <= allowance:
-                chosen, gain, time = chosen | singles[name], gain + gains[name], time + times[name]
-        if gain >= _LEAST_GAIN and (trial := self._try(chosen)).holds:
-            achieved = 1 - (trial.job.worst_error / job.worst_error) ** 2
-            if achieved >= max(_LEAST_GAIN, min(gain, 1) / 2):
-                self.best = trial
+        names, wanted = _bargains(gains, times, worth=(job.worst_error / limit) ** 2)
+        trial = self._try(done | Promotion(wide=frozenset(names))) if names else None
+        if trial and trial.holds and 1 - (trial.job.worst_error / job.worst_error) ** 2 >= wanted:
+            self.best = trial
 
     def _refine(self, ranking: Ranking, low: int, high: int) -> None:
         """Bisect between what fails and what holds, then take back the dearest float layers."""
@@ -174,5 +191,5 @@ class _Search:
         limit, evaluator = job.options.max_error, job.evaluator
         readings = evaluator.readings(job.result) if evaluator else []
         excess = max(readings[0].excess, 0) if evaluator and not evaluator.doubt else 0
-        error = 0 if limit is None else job.worst_error / (_MARGIN * limit)
+        error = 0 if limit is None else job.worst_error / (_MARGIN * max(limit, _LEAST_LIMIT))
         return _Trial(promotion, job, readings, error, excess)

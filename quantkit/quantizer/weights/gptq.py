@@ -37,22 +37,27 @@ def round_with_gptq(
         feedback = _feedback(hessian.take(order, axis=1).take(order, axis=2), damping)
         columns = block.start + order
         ordered = np.ascontiguousarray(exact[..., columns].mT)
-        rounded[..., columns] = _round_in_turn(ordered, feedback, spec.limit).mT
+        rounded[..., columns] = round_in_turn(ordered, feedback, -spec.limit, spec.limit).mT
     drift = np.einsum("gof,gf->go", rounded, quantized_mean) - np.einsum("gof,gf->go", exact, mean)
     corrected = bias - drift.ravel() * scale if has_bias else bias
     return IntegerWeights(rounded.reshape(weights.shape).astype(spec.storage), scale, corrected)
 
 
 def _feedback(hessian: Floats, damping: float) -> Floats:
-    """Row k holds how much of each earlier feature's error feature k should take on."""
     variances = np.einsum("gii->gi", hessian)
     variances += damping * variances.mean(axis=1, keepdims=True) + 1e-3
+    return factorize(hessian)[0]
+
+
+def factorize(hessian: Floats) -> tuple[Floats, Floats]:
+    """The feedback, whose row k says how much of each earlier error feature k takes on, and the pivots."""
     factor = np.linalg.cholesky(hessian[:, ::-1, ::-1])
-    factor /= np.einsum("gii->gi", factor).copy()[:, None, :]
-    return np.ascontiguousarray(factor[:, ::-1, ::-1].mT)
+    roots = np.einsum("gii->gi", factor).copy()
+    factor /= roots[:, None, :]
+    return np.ascontiguousarray(factor[:, ::-1, ::-1].mT), roots[:, ::-1] ** 2
 
 
-def _round_in_turn(exact: Floats, feedback: Floats, limit: int) -> Floats:
+def round_in_turn(exact: Floats, feedback: Floats, low: int, high: int) -> Floats:
     """`exact` is (groups, features, filters), in steps of the scale."""
     errors = np.zeros_like(exact)
     for start in range(0, exact.shape[1], _PANEL):
@@ -60,5 +65,5 @@ def _round_in_turn(exact: Floats, feedback: Floats, limit: int) -> Floats:
         wanted = exact[:, panel] + feedback[:, panel, :start] @ errors[:, :start]
         for k in range(start, start + wanted.shape[1]):
             value = wanted[:, k - start] + (feedback[:, k, None, start:k] @ errors[:, start:k])[:, 0]
-            errors[:, k] = exact[:, k] - np.rint(value).clip(-limit, limit)
+            errors[:, k] = exact[:, k] - np.rint(value).clip(low, high)
     return np.rint(exact - errors)

@@ -13,6 +13,8 @@ from quantkit.backends.encoding import Encoding
 from quantkit.patterns.linear import Floats, per_row
 from quantkit.quantizer.spec import MIN_SCALE, QuantSpec
 
+_ROWS = 1024
+
 
 @dataclass(frozen=True)
 class IntegerWeights:
@@ -52,6 +54,15 @@ def round_to_nearest(weights: Floats, bias: Floats, spec: QuantSpec, scale: Floa
     return IntegerWeights(spec.round(weights, per_row(scale, weights)), scale, bias)
 
 
+def round_rows(values: Floats, spec: QuantSpec, least_scale: float) -> tuple[NDArray[Any], Floats]:
+    """The integers, and a column of scales. It takes a few rows at a time, since a table may be huge."""
+    rounded, scales = np.empty(values.shape, spec.storage), np.empty((len(values), 1), values.dtype)
+    for rows in (slice(at, at + _ROWS) for at in range(0, len(values), _ROWS)):
+        scales[rows] = np.maximum(spec.scale(values[rows]), least_scale)
+        rounded[rows] = spec.round(values[rows], scales[rows])
+    return rounded, scales
+
+
 def correct_bias(
     rounded: IntegerWeights, weights: Floats, input_means: Floats, groups: int
 ) -> IntegerWeights:
@@ -71,5 +82,4 @@ class EmbeddingTable:
     @cached_property
     def quantized(self) -> tuple[NDArray[Any], Floats]:
         """The integers, and a column of scales."""
-        scale = np.maximum(self.spec.scale(self.values), np.finfo(np.float32).tiny)
-        return self.spec.round(self.values, scale), scale
+        return round_rows(self.values, self.spec, float(np.finfo(np.float32).tiny))

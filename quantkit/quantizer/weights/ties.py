@@ -19,6 +19,7 @@ from quantkit.quantizer.weights.nearest import IntegerWeights
 
 # How much coarser a typical channel's steps may get, for the sake of storing a matrix once.
 _MOST_COARSENING = 2
+_ROWS = 1024  # Compared at a time, since a table may be a large part of the model.
 
 
 class Ties:
@@ -27,20 +28,29 @@ class Ties:
     def __init__(self, graph: Graph, placement: Placement) -> None:
         self._tables = [layer.embedding for layer in placement.layers if layer.embedding]
         self._weights = {layer: layer.linear.weights(graph) for layer in placement.layers if layer.linear}
-        self._alike: defaultdict[tuple[object, ...], list[Layer]] = defaultdict(list)
+        self._by_corners: defaultdict[tuple[object, ...], list[list[Layer]]] = defaultdict(list)
+        self._group: dict[Layer, list[Layer]] = {}
         for layer, weights in self._weights.items():
-            self._alike[_corners(weights)].append(layer)
+            if not (group := self._having(weights)):
+                self._by_corners[_corners(weights)].append(group)
+            group.append(layer)
+            self._group[layer] = group
+            graph.release()
 
     @cached_property
     def linears(self) -> set[Linear]:
         """Those whose weights nothing may adapt to their own inputs."""
-        tied = [x for x, w in self._weights.items() if self._others(x, w) or self._is_crossed(x)]
+        tied = [x for x, group in self._group.items() if len(group) > 1 or self._is_crossed(x)]
         return {layer.linear for layer in (*tied, *self.heads) if layer.linear}
 
     @cached_property
     def heads(self) -> set[Layer]:
         """The output layers whose weights are an embedding's."""
         return {layer for _, layer, _ in self._with_tables()}
+
+    def twins(self, layer: Layer) -> list[Layer]:
+        """The other layers with the same weights."""
+        return [other for other in self._group[layer] if other is not layer]
 
     def spec(self, layer: Layer, spec: QuantSpec) -> QuantSpec:
         """Only one scale in all suits both a matrix and its transpose, as in an autoencoder."""
@@ -54,14 +64,14 @@ class Ties:
             if (rounded := weights.get(layer.name))
         }
 
-    def _others(self, layer: Layer, values: Floats) -> bool:
-        """Whether another layer has these weights."""
-        others = (self._weights[other] for other in self._alike[_corners(values)] if other is not layer)
-        return any(np.array_equal(weights, values) for weights in others)
+    def _having(self, values: Floats) -> list[Layer]:
+        """The group of layers that have these weights, or a new one."""
+        groups = self._by_corners[_corners(values)]
+        return next((group for group in groups if np.array_equal(self._weights[group[0]], values)), [])
 
     def _is_crossed(self, layer: Layer) -> bool:
         weights = self._weights[layer]
-        if self._others(layer, weights) or not self._others(layer, weights.swapaxes(0, 1)):
+        if len(self._group[layer]) > 1 or self._having(weights.swapaxes(0, 1)) in ([], [layer]):
             return False
         peaks = np.abs(weights).reshape(*weights.shape[:2], -1).max(axis=2)
         return bool(peaks.max() <= _MOST_COARSENING * min(np.median(peaks.max(axis)) for axis in (0, 1)))
@@ -70,10 +80,20 @@ class Ties:
         """A layer's weights may be the table times a factor that a pass folded into them, as in T5."""
         for table in self._tables:
             for layer, weights in self._weights.items():
-                if weights.shape == table.values.shape and (peak := table.values.max()) > 0:
+                if _start_alike(weights, table.values) and (peak := table.values.max()) > 0:
                     factor = np.float32(weights.max() / peak)
-                    if factor > 0 and np.allclose(weights, table.values * factor, rtol=1e-5, atol=0):
+                    rows = (slice(at, at + _ROWS) for at in range(0, len(weights), _ROWS))
+                    pairs = ((weights[some], table.values[some] * factor) for some in rows)
+                    if factor > 0 and all(np.allclose(*pair, rtol=1e-5, atol=0) for pair in pairs):
                         yield table.name, layer, factor
+
+
+def _start_alike(weights: Floats, table: Floats) -> bool:
+    """A cheap test that one may be a multiple of the other."""
+    if weights.shape != table.shape:
+        return False
+    products = np.outer(weights[0, :8].astype(np.float64), table[0, :8])
+    return np.allclose(products, products.T, rtol=1e-4, atol=0)
 
 
 def _corners(weights: Floats) -> tuple[object, ...]:

@@ -25,6 +25,11 @@ def opsets():
 
 def random_network(seed):
     """A model, and two batches for it that differ in size along each free axis."""
+    return with_results(seed)[:2]
+
+
+def with_results(seed):
+    """Also each batch's outputs, found node by node: ONNX Runtime refuses a few of the models as a whole."""
     b = Builder(seed, opsets())
     inputs = _inputs(b)
     first = _grow(b, layers.LINEAR) or _grow(b, STEPS)
@@ -34,7 +39,8 @@ def random_network(seed):
     made = b.activations[b.activations.index(first) :]
     outputs = dict.fromkeys([made[-1], b.pick(made[-1], made[-1], made[-2], b.pick(made))])
     model = b.model(b.nodes, list(inputs.values()), [_output(b, y) for y in outputs])
-    return model, [{x.name: x.batches[at] for x in inputs} for at in range(2)]
+    feeds = [{x.name: x.batches[at] for x in inputs} for at in range(2)]
+    return model, feeds, [[y.batches[at] for y in outputs] for at in range(2)]
 
 
 def _inputs(b):
