@@ -25,6 +25,7 @@ TOTAL_SECONDS = 530
 CORES = min(len(os.sched_getaffinity(0)), 16)
 """Each worker of the tests has a context on the card."""
 NETWORKS = ("ResNet-50", "MobileNetV2", "BERT-base")
+DECODER = "Llama"
 
 Command = Sequence[str | Path]
 
@@ -76,21 +77,25 @@ def stages(options: argparse.Namespace) -> Iterator[Stage]:
     python, models = sys.executable, ["--models", options.out / "models", *["--small"] * options.small]
     brief = ["--rounds=1", "--seconds=0", "--batches", "1", "3"] * options.small
     pytest = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--backend=cuda", "-m", "card"]
-    for name in NETWORKS:  # Or an earlier run's could pass for these.
+    for name in (*NETWORKS, DECODER):  # Or an earlier run's could pass for these.
         (options.out / "models" / f"{name}.onnx").unlink(missing_ok=True)
 
     yield Stage(100, {"build": build_commands()})
     quantize = [python, "benchmarks/gpu_models.py", *models, "--only"]
     jobs = {f"quantize-{name}": [[*quantize, name]] for name in NETWORKS}
+    decoder = [python, "benchmarks/gpu_decoder.py", *models]
+    jobs[f"quantize-{DECODER}"] = [[*decoder, "quantize"]]
     yield Stage(130, {"card": [[python, "-c", _DESCRIBE_CARD]], **jobs})
     for suite, seconds in (("exact", 70), ("speed", 80), ("cpu", 40)):
         yield Stage(seconds, {suite: [[python, "benchmarks/gpu.py", suite, *models, *brief]]}, quoted=True)
+    yield Stage(40, {"stream": [[*decoder, "stream"]]}, quoted=True)
     folders = ["tests/backends/cuda", "tests/matrix", "tests/ops", "tests/runtime"]
     yield Stage(100, {"tests": [[*pytest, *folders, f"--numprocesses={max(CORES // 2, 1)}"]]})
 
     # No initcheck: padding channels are read unwritten, and multiplied by zero.
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--target-processes=all", "--tool"]
-    kernel_tests = [f"tests/{name}.py" for name in ("matrix/test_kernels", "backends/cuda/test_kernels")]
+    kernel_tests = ["tests/matrix/test_kernels.py"]
+    kernel_tests += (f"tests/backends/cuda/test_{name}.py" for name in ("kernels", "decoding"))
     command = [*pytest, *kernel_tests, "--no-memory-pool", f"--numprocesses={max(CORES // 4, 1)}"]
     tools = ("memcheck", "racecheck", "synccheck")
     yield Stage(240, {tool: [[*sanitizer, tool, *command]] for tool in tools})

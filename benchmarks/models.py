@@ -99,9 +99,9 @@ class Model:
         runtime = _runtime(tool)
         return runtime(self.file(tool), **({"fallback": fallback} if runtime is peers.quantkit else {}))
 
-    def outputs(self, tool: str) -> Iterator[Any]:
+    def outputs(self, tool: str, fallback: str = "error") -> Iterator[Any]:
         """The first output for each evaluation batch."""
-        return first_outputs(self.runner(tool), self.evaluation[0])
+        return first_outputs(self.runner(tool, fallback), self.evaluation[0])
 
 
 def _runtime(tool: str) -> Callable[..., Run]:

@@ -95,7 +95,8 @@ def answers(model: Model, outputs: Iterable[Any]) -> list[Any]:
 
 def accuracy(model: Model, _: Options) -> None:
     tools, scores = by_tool(model), TASKS[model.name].scores
-    found = {tool: answers(model, each.outputs(tool)) for tool, each in tools.items()}
+    # The nodes after a layer that is promoted to float may fall back.
+    found = {tool: answers(model, each.outputs(tool, "warn")) for tool, each in tools.items()}
     rows = (
         (
             tool,

@@ -22,8 +22,8 @@ from quantkit.backends.native import _core
 SETTINGS = {"1x1": (1, 1), "1x2": (1, 2), "16x2": (16, 2)}
 """Batch and threads."""
 
-AVX2 = {"QUANTKIT_MAX_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
-"""The second caps OpenVINO too."""
+CAPS = {"avx2": "AVX2", "avx512_vnni": "AVX512_CORE_VNNI"}
+"""quantkit's name for an instruction set, and that of oneDNN, which OpenVINO obeys too."""
 
 
 def our_jobs(model: Model, feeds: Feeds, threads: int) -> dict[str, Job]:
@@ -47,10 +47,16 @@ def peer_jobs(model: Model, feeds: Feeds, threads: int, streams: bool = False) -
     return jobs
 
 
+def peak_job() -> Job:
+    """One core that does nothing but the widest dot product."""
+    features = qk.capabilities().backend("native").features()
+    isa = [isa for isa in _core.supported_isas() if isa in features][-1]
+    return Job(peers.dot_products, {"isa": isa, "rounds": 200_000}, {})
+
+
 def runtimes(model: Model, options: Options) -> None:
-    """Beside every peer, and beside one core that does nothing but the widest dot product."""
-    features = qk.capabilities().backend("native").features() - {"amx", "neon_i8mm"}
-    spin = {"isa": [isa for isa in _core.supported_isas() if isa in features][-1], "rounds": 200_000}
+    """Beside every peer, and beside the core's peak."""
+    spin = peak_job()
     operations = sum(count for _, _, count in peers.quantkit_steps(model.file(OURS))(model.feeds()))
     record = options.cache / "speed.json"
     for setting in options.settings:
@@ -59,9 +65,9 @@ def runtimes(model: Model, options: Options) -> None:
         theirs = peer_jobs(model, feeds, threads, streams=batch > 1)
         if batch == 1 or not theirs:
             theirs[FLOAT] = model.job(FLOAT, feeds, threads)
-        ours = our_jobs(model, feeds, threads) | {"peak": Job(peers.dot_products, spin, {})}
+        ours = our_jobs(model, feeds, threads) | {"peak": spin}
         seconds = run_times(ours | theirs, options)
-        peak = 2 * peers.dot_products(**spin)({}) / seconds.pop("peak")
+        peak = 2 * peers.dot_products(**spin.arguments)({}) / seconds.pop("peak")
         time_table(f"{model.name}, batch {batch}, threads: {threads}", seconds)
         lead = min(seconds[label] for label in theirs) / seconds[OURS]
         share = operations * batch / seconds[OURS] / threads / peak
@@ -108,15 +114,26 @@ def scaling(model: Model, options: Options) -> None:
         print(f"\n{second / first:.2f} times the time {title}")
 
 
-def avx2(model: Model, options: Options) -> None:
-    """At batch 1 on one thread. ONNX Runtime is left out, because nothing caps its instruction set."""
-    feeds = model.feeds()
-    theirs = {k: job for k, job in peer_jobs(model, feeds, 1).items() if job.function is peers.openvino}
-    jobs = our_jobs(model, feeds, 1) | theirs
-    seconds = run_times({label: replace(job, environment=AVX2) for label, job in jobs.items()}, options)
-    time_table(f"{model.name}, capped to AVX2", seconds)
+def capped(model: Model, options: Options, isa: str, batch: int, threads: int) -> None:
+    """ONNX Runtime is left out, because nothing caps its instruction set."""
+    feeds, cap = model.feeds(batch), {"QUANTKIT_MAX_ISA": isa, "ONEDNN_MAX_CPU_ISA": CAPS[isa]}
+    theirs = peer_jobs(model, feeds, threads, streams=batch > 1)
+    theirs = {label: job for label, job in theirs.items() if job.function is peers.openvino}
+    jobs = our_jobs(model, feeds, threads) | theirs
+    seconds = run_times({label: replace(job, environment=cap) for label, job in jobs.items()}, options)
+    time_table(f"{model.name}, batch {batch}, threads: {threads}, capped to {isa}", seconds)
     if theirs:
         print(f"\n{min(seconds[label] for label in theirs) / seconds[OURS]:.2f} times the fastest peer")
+
+
+def vnni(model: Model, options: Options) -> None:
+    """What a CPU with AMX would do without it."""
+    for setting in options.settings:
+        capped(model, options, "avx512_vnni", *SETTINGS[setting])
+
+
+def avx2(model: Model, options: Options) -> None:
+    capped(model, options, "avx2", *SETTINGS["1x1"])
 
 
 def modes(model: Model, options: Options) -> None:
@@ -165,5 +182,5 @@ def more_options(add: Any) -> None:
 
 
 if __name__ == "__main__":
-    suites = (runtimes, load, scaling, avx2, modes, overhead)
+    suites = (runtimes, load, scaling, vnni, avx2, modes, overhead)
     harness.main(__doc__, TIMED | {"tiny": small, "demo": small}, suites, more_options, only=list(TIMED))

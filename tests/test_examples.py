@@ -1,5 +1,7 @@
 """The examples that need no network."""
 
+import importlib.util
+import io
 import json
 import re
 import runpy
@@ -13,7 +15,8 @@ from pathlib import Path
 import numpy as np
 
 import quantkit as qk
-from tests import text_model
+from tests import decoders, text_model
+from tests.qdq_builder import needs_opset
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -70,3 +73,29 @@ def test_the_embedding_server(tmp_path):
     tokens = qk.Session(text_model.encoder()).run(batch)["last_hidden_state"]
     expected = (tokens * batch["attention_mask"][..., None]).sum(1)
     assert ((expected * together).sum(1) / np.linalg.norm(expected, axis=1)).min() > 0.999
+
+
+def test_the_chat(tmp_path, monkeypatch, capsys, missing):
+    if not importlib.util.find_spec("transformers"):
+        missing("transformers", "needs transformers")
+    needs_opset(23)
+    text_model.tokenizer().save(str(tmp_path / "tokenizer.json"))
+    config = {"chat_template": "{% for message in messages %}{{ message.content }} # {% endfor %}"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    model = qk.quantize(decoders.llama(vocabulary=len(text_model.WORDS), context=20), mode="weight_only")
+    model.save(tmp_path / "model.onnx")
+
+    def reply(conversation):
+        ids = text_model.ids(conversation)[1:-1]
+        for _ in range(3):
+            ids.append(qk.Session(model).stream().run(np.array([ids]))["logits"][0, -1].argmax())
+        return " ".join(text_model.WORDS[each] for each in ids[-3:])
+
+    options = [str(tmp_path / "model.onnx"), str(tmp_path), "--temperature", "0", "--max-tokens", "3"]
+    monkeypatch.setattr(sys, "argv", ["chat.py", *options])
+    monkeypatch.setattr(sys, "stdin", io.StringIO("the cat\na dog\n" + "far " * 20 + "\nthe cat\n"))
+    runpy.run_path(str(EXAMPLES / "chat.py"))
+    first, printed = reply("the cat #"), capsys.readouterr()
+    expected = ["", first, reply(f"the cat # {first} # a dog #"), "", first, ""]
+    assert [line.strip() for line in printed.out.split(">")] == expected
+    assert "limit is 20" in printed.err
