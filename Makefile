@@ -18,8 +18,9 @@ install: .venv/installed ## Set up .venv, with quantkit editable in it
 demo: install ## Quantize the embedded CNN and run it on every backend here
 	$(BIN)/quantkit demo
 
+# By default xdist leaves the files with the fewest tests to the end. Those are the longest, so a core would idle.
 test: install ## Run the tests; PYTEST_ARGS="-rs --backend native" passes options on
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 lint: install ## Check style and types
 	$(BIN)/ruff check .
