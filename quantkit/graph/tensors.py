@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from quantkit.errors import DataError, ModelError
 
@@ -73,6 +74,11 @@ class TensorInfo(NamedTuple):
         declared = TensorType.from_proto(value.type)
         dtype = inferred.dtype if declared.dtype is None else declared.dtype
         return TensorInfo(value.name, inferred.shape if declared.shape is None else declared.shape, dtype)
+
+
+def unpack_nibbles(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Each byte's low four bits and then its high ones, along a new last axis."""
+    return np.stack([packed & 15, packed >> 4], axis=-1)
 
 
 def numpy_dtype(element: int) -> np.dtype[Any]:

@@ -15,7 +15,7 @@ from quantkit.data.batches import Batch
 from quantkit.errors import DataError, ModelError
 from quantkit.graph.decoder import LOGITS, TOKENS, Decoder, cache_pairs, is_language_model, needs_only_tokens
 from quantkit.graph.model import Graph
-from quantkit.report.metrics import Noise
+from quantkit.report.metrics import Noise, divergence, log_softmax
 from quantkit.report.output_error import OutputErrors
 from quantkit.runtime.session import Session
 
@@ -104,10 +104,8 @@ class NextTokens:
         self.errors.add({LOGITS: exact[None]}, {LOGITS: quantized[None]})
         self.tokens, self.predicted = self.tokens + len(exact), self.predicted + len(following)
         self.agreeing += int((exact.argmax(1) == quantized.argmax(1)).sum())
-        with np.errstate(all="ignore"):
-            log_p, log_q = _log_softmax(exact), _log_softmax(quantized)
-            terms = np.exp(log_p) * (log_p - log_q)
-            self.divergence += float(terms.sum(dtype=np.float64, where=log_p != -np.inf))
+        log_p, log_q = log_softmax(exact), log_softmax(quantized)
+        self.divergence += divergence(log_p, log_q)
         self.surprise -= [
             x[np.arange(len(following)), following].sum(dtype=np.float64) for x in (log_p, log_q)
         ]
@@ -117,12 +115,6 @@ class NextTokens:
             raise DataError("No sample has a second token to predict; give longer texts.")
         with np.errstate(over="ignore"):
             return [float(x) for x in np.exp(self.surprise / self.predicted)]
-
-
-def _log_softmax(logits: NDArray[Any]) -> NDArray[np.float32]:
-    x: NDArray[np.float32] = np.subtract(logits, logits.max(1, keepdims=True), dtype=np.float32)
-    x -= np.log(np.exp(x).sum(1, keepdims=True))
-    return x
 
 
 def seconds_per_token(readers: Mapping[str, Reader], text: Text) -> dict[str, float]:

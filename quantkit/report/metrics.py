@@ -115,19 +115,28 @@ class Classes:
         self.of_float += exact.argmax(1).tolist()
         self.of_int8 += quantized.argmax(1).tolist()
         are_probabilities = bool((exact >= 0).all() and np.allclose(exact.sum(1), 1, atol=1e-2))
-        with np.errstate(all="ignore"):
-            log_p, log_q = (_log_probabilities(scores, are_probabilities) for scores in (exact, quantized))
-            p = np.exp(log_p)
-            self.divergence += float(np.sum(p * (log_p - log_q), where=p != 0))
+        pair = [scores.astype(np.float64) for scores in (exact, quantized)]
+        if are_probabilities:
+            # A quantized softmax rounds small ones to 0, which alone would make the divergence infinite.
+            pair = [np.log(np.maximum(scores, 1e-12)) for scores in pair]
+        self.divergence += divergence(*map(log_softmax, pair))
 
     @property
     def kl(self) -> float | None:
         return max(self.divergence / len(self.of_float), 0.0) if self.of_float else None
 
 
-def _log_probabilities(scores: NDArray[Any], are_probabilities: bool) -> NDArray[Any]:
-    # A quantized softmax rounds small probabilities to 0, which alone would make the divergence infinite.
-    logits = np.log(np.maximum(scores.astype(np.float64), 1e-12)) if are_probabilities else scores
-    logits = logits.astype(np.float64) - logits.max(1, keepdims=True)
-    result: NDArray[Any] = logits - np.log(np.exp(logits).sum(1, keepdims=True))
-    return result
+@np.errstate(all="ignore")
+def log_softmax(logits: NDArray[Any]) -> NDArray[Any]:
+    """Of each row, in float32 at least."""
+    dtype = np.promote_types(logits.dtype, np.float32)
+    x: NDArray[Any] = np.subtract(logits, logits.max(1, keepdims=True), dtype=dtype)
+    x -= np.log(np.exp(x).sum(1, keepdims=True))
+    return x
+
+
+@np.errstate(all="ignore")
+def divergence(log_p: NDArray[Any], log_q: NDArray[Any]) -> float:
+    """KL(p || q), summed over the rows."""
+    p = np.exp(log_p)
+    return float(np.sum(p * (log_p - log_q), dtype=np.float64, where=p != 0))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from quantkit.graph.decoder import MASK, TOKENS, head_size, limit_context
 from quantkit.graph.expansion import Expansion
 from quantkit.graph.model import Graph
+from quantkit.graph.tensors import unpack_nibbles
 
 _END = np.iinfo(np.int64).max
 
@@ -155,4 +156,4 @@ def _unpacked(values: NDArray[Any], bits: int) -> NDArray[np.uint8]:
     """A byte for each value, in two's complement. In uint8, values of 4 bits are packed low bits first."""
     if values.dtype != np.uint8:
         return values.astype(np.int8).view(np.uint8)
-    return values if bits == 8 else np.stack([values & 15, values >> 4], -1).reshape(len(values), -1)
+    return values if bits == 8 else unpack_nibbles(values).reshape(len(values), -1)
