@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from quantkit.backends.operators import BLOCK_WEIGHTS, BlockFc
 from quantkit.graph.attributes import invalid
 from quantkit.graph.model import Graph, Node
+from quantkit.graph.tensors import unpack_nibbles
 from quantkit.patterns.qdq import Unlowerable, dequantized_weights
 
 PACKED_MATMUL = "com.microsoft.MatMulNBits"
@@ -48,9 +49,17 @@ def block_layer(node: Node, graph: Graph) -> BlockLayer:
 
 
 def weights_reader(node: Node, graph: Graph) -> Node | None:
-    """The DQ that gives a MatMul or Gemm its matrix of weights."""
-    reader = dequantized_weights(node.inputs[1], graph) if node.kind in ("MatMul", "Gemm") else None
+    """The DQ that gives a MatMul or Gemm its matrix of weights, directly or through a Transpose."""
+    if node.kind not in ("MatMul", "Gemm"):
+        return None
+    transpose = _weights_transpose(node, graph)
+    reader = dequantized_weights(transpose.inputs[0] if transpose else node.inputs[1], graph)
     return reader if reader and graph.constants[reader.inputs[0]].ndim == 2 else None
+
+
+def _weights_transpose(node: Node, graph: Graph) -> Node | None:
+    transpose = graph.producer(node.inputs[1], "Transpose")
+    return transpose if transpose and tuple(transpose.get("perm", (1, 0))) == (1, 0) else None
 
 
 def _dequantized(node: Node, reader: Node, graph: Graph) -> BlockFc:
@@ -59,7 +68,8 @@ def _dequantized(node: Node, reader: Node, graph: Graph) -> BlockFc:
     weights, *per_block = (graph.constants[name] for name in reader.reads)
     if weights.dtype.name not in BLOCK_WEIGHTS:
         raise Unlowerable(f"quantkit's kernels take {', '.join(BLOCK_WEIGHTS)}, not {weights.dtype}")
-    features_axis, block_size = node.get("transB", 0), reader.get("block_size", 0)
+    features_axis = bool(node.get("transB")) ^ bool(_weights_transpose(node, graph))
+    block_size = reader.get("block_size", 0)
     along_features = reader.get("axis", 1) % 2 == features_axis
     if along_features != bool(block_size) and per_block[0].size > 1:
         raise Unlowerable("its weights' scales do not each cover some features of one filter")
@@ -95,7 +105,7 @@ def _unpacked(node: Node, graph: Graph) -> BlockFc:
         if index != 2 and values.dtype != np.uint8:
             raise Unlowerable(f"quantkit's kernels take packed weights and zero points, not {values.dtype}")
         if index != 2 and bits == 4:
-            values = np.stack([values & 15, values >> 4], axis=-1).view(ml_dtypes.uint4)
+            values = unpack_nibbles(values).view(ml_dtypes.uint4)
         if values.size % filters or values.size < filters * length:
             raise invalid(node, f"has an input {index} that does not fit its K, N and block_size")
         return values.reshape(filters, -1)[:, :length].T

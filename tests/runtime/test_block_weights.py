@@ -62,6 +62,15 @@ def test_dequantized_weights(features, block_size, dtype, zero_points):
     check(b.model(y), normal(2, 3, features))
 
 
+@pytest.mark.parametrize("attributes", [{}, {"perm": [1, 0]}])
+@pytest.mark.parametrize(("op", "twice"), [("MatMul", False), ("Gemm", False), ("Gemm", True)])
+def test_weights_behind_a_transpose(op, twice, attributes):
+    b = Builder(opset=21)
+    weights = b.node("Transpose", blocks(b, 48, zero_points=True, transposed=not twice), **attributes)
+    y = b.node(op, b.input(["n", 48]), weights, **({"transB": 1} if twice else {}))
+    check(b.model(y), normal(5, 48))
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_gemm_with_a_bias(transposed):
     b = Builder(opset=21)
@@ -88,6 +97,7 @@ def test_a_float_input_stays_exact_where_no_weights_are_in_blocks():
     model, x = b.model(b.node("MatMul", b.input(["n", 48]), b.weights((48, 8), axis=1))), normal(3, 48)
     found = qk.Session(model, fallback="ignore").run(x)
     np.testing.assert_allclose(*found.values(), *literal_run(model, x).values(), atol=1e-5)
+    assert "quantizes its weights" in qk.explain(model)[-1].reason
 
 
 def test_an_input_that_the_file_quantizes_is_not_quantized_again():

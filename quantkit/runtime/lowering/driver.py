@@ -18,6 +18,7 @@ from quantkit.backends.encoding import FLOAT, INTEGER_RANGES, Encoding
 from quantkit.backends.planning.views import View
 from quantkit.graph.metadata import excluded_nodes, float_reasons
 from quantkit.graph.model import Graph, Node
+from quantkit.patterns.blocks import weights_reader
 from quantkit.patterns.families import ALIASES, DEQUANTIZE, DYNAMIC_QUANTIZE, QLINEAR, QUANTIZE, SHAPE_READERS
 from quantkit.patterns.qdq import Unlowerable, dequantized_weights, read_encoding, stored_dtype
 from quantkit.patterns.single_node import SingleNode, real_operands
@@ -267,6 +268,8 @@ class _Lowering:
             fallback = fallback or float_fallback(node, self.context, self.dispatcher)
         elif node.name in self.excluded or not self.dispatcher.is_named:
             fallback = None
+        if weights_reader(node, self.graph):
+            reason = reason or "the model quantizes its weights, and has it compute in float"
         reason = fallback.reason if fallback else reason or "the model does not quantize it"
         return FloatTask(node, weights, dtype, reason, fallback)
 
