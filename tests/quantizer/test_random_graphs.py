@@ -14,7 +14,7 @@ from onnx.helper import make_tensor_value_info, np_dtype_to_tensor_dtype
 
 import quantkit as qk
 from quantkit.backends.native import _core
-from quantkit.graph.float_engine import _saturates
+from quantkit.graph.float_engine import _saturates, onnxruntime
 from quantkit.graph.loading import load
 from quantkit.graph.saving import to_proto
 from quantkit.quantizer.passes.sequence import graph_passes, run_passes
@@ -40,6 +40,13 @@ OPTIONS = {
     "per_channel": (True, True, True, False),
     "effort": ("fast",) * 7 + ("normal",),
 }
+WEIGHT_ONLY = {
+    "mode": ("weight_only",),
+    "target": ("native", "native", "onnxruntime", "openvino", "cuda"),
+    "weights": ("int4", "int8"),
+    "block_size": (32, 32, 64, 128),
+    "effort": ("fast", "normal"),
+}
 
 
 @dataclass
@@ -64,10 +71,10 @@ def joined(batches):
     return [np.concatenate([x.ravel() for x in output]) for output in zip(*batches, strict=True)]
 
 
-def make_case(seed):
+def make_case(seed, choices=OPTIONS):
     model, feeds, expected = with_results(seed)
     rng = np.random.default_rng([seed, 1])
-    options = {name: values[rng.integers(len(values))] for name, values in OPTIONS.items()}
+    options = {name: values[rng.integers(len(values))] for name, values in choices.items()}
     quantized = quantize(model, feeds, **options)
     return Case(model, feeds, options, quantized, expected, run(quantized, feeds, "reference"))
 
@@ -94,12 +101,16 @@ def test_the_result_is_near_to_float(case):
     assert error(joined(case.reference), joined(case.expected)) < 0.15
 
 
-def test_the_reported_error_is_near_the_true_one(case):
-    """The report is measured in ONNX Runtime, where some ties go the other way."""
+def true_errors(case):
     true, names = OutputErrors(), [value.name for value in case.model.graph.output]
     for batch in zip(case.expected, case.reference, strict=True):
         true.add(*(dict(zip(names, outputs, strict=True)) for outputs in batch))
-    assert case.quantized.report.output_errors == pytest.approx(true.by_output(), rel=0.25, abs=1e-3)
+    return true.by_output()
+
+
+def test_the_reported_error_is_near_the_true_one(case):
+    """The report is measured in ONNX Runtime, where some ties go the other way."""
+    assert case.quantized.report.output_errors == pytest.approx(true_errors(case), rel=0.25, abs=1e-3)
     assert (
         case.quantized.report.output_error
         > 0.75 * error(joined(case.reference), joined(case.expected)) - 1e-3
@@ -202,3 +213,31 @@ def test_the_other_instruction_sets_give_them_in_turn(case, seed, backend, monke
 def test_cuda_gives_the_references_bytes(seed, backend):
     """On fewer graphs, because the emulator is slow."""
     assert_the_references_bytes(make_case(seed), backend)
+
+
+@pytest.fixture(scope="module")
+def weight_only(seed):
+    return make_case(seed, WEIGHT_ONLY)
+
+
+def test_weights_in_blocks_keep_the_function_and_report_their_error(weight_only):
+    """After a fit, the report gives the error of a few held-out samples where that is larger."""
+    report, most = weight_only.quantized.report, {"fast": 1.25, "normal": 2}[weight_only.options["effort"]]
+    assert not report.undone_passes
+    for name, true in true_errors(weight_only).items():
+        assert 0.75 * true - 1e-3 <= report.output_errors[name] <= most * true + 1e-3
+    if weight_only.options["weights"] == "int8":
+        assert error(joined(weight_only.reference), joined(weight_only.expected)) < 0.05
+
+
+def test_onnxruntime_runs_weights_in_blocks_with_its_default_options(weight_only):
+    session = onnxruntime().InferenceSession(weight_only.quantized.to_onnx().SerializeToString())
+    assert is_about_as_accurate(weight_only, [session.run(None, feed) for feed in weight_only.feeds])
+
+
+@pytest.mark.parametrize("backend", ["native"], indirect=True)
+def test_weights_in_blocks_give_the_references_bytes(weight_only, backend):
+    if weight_only.options["target"] in ("native", "cuda"):
+        quantized = {node.name for node in weight_only.quantized.report.nodes if node.status != "float"}
+        assert not quantized & in_float(weight_only, backend)
+    assert_the_references_bytes(weight_only, backend)
