@@ -110,3 +110,18 @@ def test_a_network_of_norms_is_one_partition(unet):
 def test_every_backend_gives_the_same_bytes(unet, backend):
     x = normal(2, 3, 20, 14)
     np.testing.assert_equal(*(in_quantkit(unet, x, name, "ignore") for name in (backend, "reference")))
+
+
+def test_the_norm_after_a_class_token_runs_on_a_kernel(backend):
+    body = """
+        a = MatMul(x, first) rows = Shape<end=1>(a) size = Concat<axis=0>(rows, ones) b = Expand(token, size)
+        c = Concat<axis=1>(b, a) d = Add(c, positions) e = LayerNormalization(d, gain, shift)
+        f = MatMul(e, last) y = Add(f, d)"""
+    model = network(
+        "(float[n,4,8] x) => (float[n,5,8] y)", body,
+        first=(8, 8), last=(8, 8), token=(1, 1, 8), positions=(1, 5, 8), ones=[1, 1], gain=GAIN, shift=SHIFT,
+    )  # fmt: skip
+    quantized = quantize_faithfully(model, x := normal(8, 4, 8))
+    assert steps(quantized)["layer_norm"] == 1
+    found = in_quantkit(quantized, x, backend, "ignore")
+    np.testing.assert_equal(found, in_quantkit(quantized, x, "reference", "error"))

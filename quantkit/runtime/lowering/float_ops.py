@@ -13,7 +13,7 @@ from quantkit.graph.attributes import along_last_axis, clip_of
 from quantkit.graph.model import Node
 from quantkit.patterns.activation import float_activation_ending_at
 from quantkit.patterns.attention import is_last_axis_softmax, scaled_matmul, softmax_of_peaks
-from quantkit.patterns.families import DYNAMIC_QUANTIZE, QUANTIZE
+from quantkit.patterns.families import DYNAMIC_QUANTIZE, QUANTIZE, QUANTIZERS, SHAPE_READERS
 from quantkit.patterns.group_norm import group_norm_ending_at
 from quantkit.patterns.mask import mask_applier, nan_guarded
 from quantkit.patterns.movement import read_expand
@@ -36,7 +36,7 @@ def lower_float_op(last: Node, context: Context) -> list[Fused] | None:
         return None
     for pattern in _PATTERNS:
         steps = pattern(last, context)
-        if steps and any(_joins_kernels(step, context) for step in steps):
+        if steps and any(_joins_kernels(step, context) or _ends_a_detour(step, context) for step in steps):
             return [replace(step, optional=True) for step in steps]
     return None
 
@@ -53,6 +53,17 @@ def _joins_kernels(step: Fused, context: Context) -> bool:
     ):
         return any(node.kind in (QUANTIZE, DYNAMIC_QUANTIZE) for node in graph.nodes)
     return not context.from_kernels.isdisjoint(step.operands)
+
+
+def _ends_a_detour(step: Fused, context: Context) -> bool:
+    """A norm between the float engine and a Q, as after a class token is prepended."""
+    readers = context.graph.consumers(step.output)
+    return (
+        isinstance(step.op, ops.Norm)
+        and step.inputs[0] in context.after_quantizers
+        and any(node.kind in QUANTIZERS for node in readers)
+        and all(node.kind in (*QUANTIZERS, *SHAPE_READERS) for node in readers)
+    )
 
 
 def _norm(last: Node, context: Context) -> list[Fused] | None:
