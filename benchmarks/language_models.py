@@ -26,6 +26,7 @@ from quantkit.graph.saving import save
 
 HUB = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "gpt2": "openai-community/gpt2",
 }
 RECIPES: dict[str, dict[str, Any]] = {
