@@ -4,6 +4,8 @@
 // weights is always 127, so nearly every quad would need an extra pass. A 16-bit input has the same lanes.
 #pragma once
 
+#include <type_traits>
+
 #include "micro/accumulators.h"
 
 namespace quantkit {
@@ -54,7 +56,7 @@ struct DepthwiseTile : Accumulators<Isa, Rows, Vectors> {
   using Accumulators<Isa, Rows, Vectors>::kQuadBytes;
   using Ints = typename Isa::Ints;
 
-  template <bool Pairs = Isa::kPairsSaturate>
+  template <bool Pairs>
   QK_INLINE static void dot(Ints& sums, Ints input, Ints weights) {
     if constexpr (Pairs) {
       Isa::dot_pairs(sums, input, weights);
@@ -76,7 +78,7 @@ struct DepthwiseTile : Accumulators<Isa, Rows, Vectors> {
   }
 
   // The same for the `Width` quads of a band at once, loading each column that the windows share only once.
-  template <int Width>
+  template <int Width, bool Pairs>
   QK_INLINE void slide(const std::uint8_t* source, const std::int8_t* packed) {
     QK_UNROLL for (int v = 0; v < Vectors; ++v) {
       Ints weights[Width];
@@ -86,7 +88,8 @@ struct DepthwiseTile : Accumulators<Isa, Rows, Vectors> {
       QK_UNROLL for (int column = 0; column < Rows + Width - 1; ++column) {
         const Ints input = load<Isa>(source + column * kQuadBytes + v * sizeof(Ints));
         QK_UNROLL for (int tap = 0; tap < Width; ++tap) {
-          if (0 <= column - tap && column - tap < Rows) dot(this->sums[column - tap][v], input, weights[tap]);
+          if (0 <= column - tap && column - tap < Rows)
+            dot<Pairs>(this->sums[column - tap][v], input, weights[tap]);
         }
       }
     }
@@ -109,15 +112,20 @@ void depthwise_tiles(const DepthwiseTask& task, const Index* sources, Index firs
     };
     // `dot_pairs` needs a register for its products, but can take its input from memory.
     constexpr int kSpareRegisters = Isa::kRegisters - Rows * Vectors - 1 + Isa::kPairsSaturate;
-    if (!Isa::kPairsSaturate && task.wide) {
-      each_quad(1, [&](auto source, auto weights)
-                       QK_INLINED { sums.template multiply_quad<true>(source, step, weights); });
-    } else if (task.sliding_width == 3 && kSpareRegisters > 3) {
-      each_quad(3, [&](auto source, auto weights) QK_INLINED { sums.template slide<3>(source, weights); });
-    } else if (task.sliding_width == 5 && kSpareRegisters > 5) {
-      each_quad(5, [&](auto source, auto weights) QK_INLINED { sums.template slide<5>(source, weights); });
+    const auto multiply = [&]<bool Pairs>(std::bool_constant<Pairs>) QK_INLINED {
+      if (task.sliding_width == 3 && kSpareRegisters > 3) {
+        each_quad(3, [&](auto at, auto weights) QK_INLINED { sums.template slide<3, Pairs>(at, weights); });
+      } else if (task.sliding_width == 5 && kSpareRegisters > 5) {
+        each_quad(5, [&](auto at, auto weights) QK_INLINED { sums.template slide<5, Pairs>(at, weights); });
+      } else {
+        each_quad(1, [&](auto at, auto weights)
+                         QK_INLINED { sums.template multiply_quad<Pairs>(at, step, weights); });
+      }
+    };
+    if (Isa::kPairsSaturate || task.wide) {
+      multiply(std::true_type{});
     } else {
-      each_quad(1, [&](auto source, auto weights) QK_INLINED { sums.multiply_quad(source, step, weights); });
+      multiply(std::false_type{});
     }
     for (Index extra = 0; !Isa::kPairsSaturate && extra < panel.extras; ++extra) {
       sums.multiply_quad(bands + sources[panel.extra_quads[extra]], step,
