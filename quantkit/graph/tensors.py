@@ -112,6 +112,8 @@ class Signature:
             remedy = f"convert it with .astype(np.{wanted.dtype})"
             if array.dtype == np.uint8 and wanted.dtype.kind == "f":
                 remedy = "these look like raw pixels: scale and normalise them as in training"
+            elif array.dtype.kind in "US" and wanted.dtype.kind in "iu":
+                remedy = "give the ids that the model's tokenizer makes of the text"
             raise DataError(f"{subject} is {array.dtype}, but the model takes {wanted}; {remedy}.")
         if not wanted.fits(shape):
             hint = _shape_hint(wanted, shape)

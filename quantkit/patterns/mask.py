@@ -65,14 +65,19 @@ def is_bounded_mask(name: str, graph: Graph) -> bool:
 
 
 def attention_mask_inputs(graph: Graph) -> set[str]:
-    """The inputs of the model that reach a softmax's scores, or an attention op's, past all weights."""
-    learned = learned_tensors(graph)
-    masks = {name for node in mask_nodes(graph) for name in node.reads if name not in learned}
+    """The inputs of the model that reach a softmax's scores, or an attention op's, past all weights.
+
+    On the way, a mask may be added to a learned bias for each position, as in T5.
+    """
+    learned, masks = learned_tensors(graph), set[str]()
     for node in reversed(graph.nodes):
         if node.op_type.endswith("Attention"):
-            masks.update(name for name in node.inputs[3:] if name not in learned)
-        elif node.kind not in SHAPE_READERS and not masks.isdisjoint(node.outputs):
-            masks.update(node.reads)
+            masks.update(node.inputs[3:])
+        elif (applier := mask_applier(node, graph)) and applier.outputs[0] in learned:
+            masks.update(applier.inputs)
+        elif not masks.isdisjoint(node.outputs):
+            if node.kind not in (*LINEAR, *SHAPE_READERS) and not gathers_from_constant(node, graph):
+                masks.update(node.reads)
     return masks.intersection(graph.inputs)
 
 

@@ -18,7 +18,6 @@ from quantkit.quantizer.calibration.constraints import constrained
 from quantkit.quantizer.calibration.observers import Channels
 from quantkit.quantizer.calibration.probe import Observer, Probe
 from quantkit.quantizer.calibration.text import some_positions, text_decoder
-from quantkit.quantizer.calibration.tokens import Padding
 from quantkit.quantizer.calibration.workload import Workload
 from quantkit.quantizer.equalization.rescaling import Scaled
 from quantkit.quantizer.export.qdq import write_qdq
@@ -33,6 +32,7 @@ from quantkit.quantizer.weights.awq import ChannelScales
 from quantkit.quantizer.weights.nearest import IntegerWeights
 from quantkit.report.output_error import Part
 from quantkit.report.outputs import Incomparable
+from quantkit.report.padding import Padding
 from quantkit.runtime.session import Session
 
 

@@ -46,13 +46,13 @@ def verdict(result: Comparison) -> str:
     if result.recall_at_10 is not None:
         facts.append(f"it finds {result.recall_at_10:.1%} of the same nearest neighbours")
     if error > LARGE_ERROR or (result.agreement is not None and result.agreement < _POOR_AGREEMENT):
-        opening = "Poor: the int8 model has lost much"
+        opening = f"Poor: the {result._kind} model has lost much"
     elif not is_close(result):
-        opening = "Doubtful: check the int8 model on your own task"
+        opening = f"Doubtful: check the {result._kind} model on your own task"
     elif result.unmeasured:
         opening = "Good, as far as it can be measured"
     else:
-        opening = "Good: the int8 model follows the float one closely"
+        opening = f"Good: the {result._kind} model follows the float one closely"
     return f"{opening}. On this data {', and '.join(facts)}."
 
 
@@ -74,7 +74,7 @@ def advice(result: Comparison, classes: int, remedy: Remedy | None, slowness: st
     if fallbacks := [step for step in result.steps if step.fallback]:
         lines.append(f"Fallbacks: {len(fallbacks)}. The first is there because {fallbacks[0].reason}.")
     if slowness:
-        lines.append(f"int8 is slower than float here: {slowness}")
+        lines.append(f"{result._kind} is slower than float here: {slowness}")
     if result.tokens:
         lines += _on_text(result, result.tokens)
     elif result.agreement is not None and result.samples < _ENOUGH_SAMPLES:

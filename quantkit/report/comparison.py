@@ -52,8 +52,8 @@ class Comparison:
 
     @property
     def _kind(self) -> str:
-        """What the second model is called. A language model's weights may have fewer bits."""
-        return "quantized" if self.tokens else "int8"
+        """What the second model is called. Weights in blocks, as a language model's, may have fewer bits."""
+        return "quantized" if self.tokens or any(step.op == "block_fc" for step in self.steps) else "int8"
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page that needs no other file and no network."""

@@ -38,6 +38,7 @@ from quantkit.report.metrics import as_array
 from quantkit.report.outputs import (
     VARYING_LENGTH,
 )
+from quantkit.report.padding import Padding, PaddingSearch
 from quantkit.report.remedies import try_remedy
 from quantkit.report.sensitivity import sensitivities
 from quantkit.report.timing import cause_of_slowness, median_seconds, step_times
@@ -134,8 +135,11 @@ def measure(
         return _of_language_models(original, int8, readers, batches, comparison, progress)
     _check_interfaces(original, int8)
     totals = Totals(original, int8, output, labelled=truth is not None)
+    padding = PaddingSearch(original, sessions["float"].run)
     for batch in batches:
-        totals.add(batch, *(_as_arrays(session.run(batch.feed)) for session in sessions.values()))
+        padding.add(batch.feed)
+        exact, ours = (_as_arrays(session.run(batch.feed)) for session in sessions.values())
+        totals.add(batch, exact, ours, padding.found)
         if truth is not None and totals.classes is None:
             raise DataError(
                 f"Labels need one row of class scores per sample, which {some(totals.candidates)} is not."
@@ -167,8 +171,9 @@ def measure(
     slower = times["int8"] > times["float"]
     slowness = cause_of_slowness(step_times(sessions["int8"], totals.timing_feed)) if slower else None
     own, close = totals.probe.own, is_close(result)
-    harms = sensitivities(own, parts, totals.kept[: 1 if close else _HARM_BATCHES]) if parts else {}
-    remedy = None if close else try_remedy(own, harms, parts, totals.kept)
+    feeds = totals.kept[: 1 if close else _HARM_BATCHES]
+    harms = sensitivities(own, parts, feeds, padding.found) if parts else {}
+    remedy = None if close else try_remedy(own, harms, parts, totals.kept, padding.found)
     result = replace(result, layers=totals.probe.results(harms), verdict=verdict(result))
     return replace(
         result, advice=advice(result, totals.classes.count if totals.classes else 0, remedy, slowness)
@@ -214,8 +219,8 @@ def _of_language_models(
     if set(original.inputs) == set(int8.inputs) and not any(node.get("block_size") for node in int8):
         probe, feeds = LayerProbe(original, int8), [readers["float"].feed(opening)]
         probe.add(feeds[0])
-        harms = sensitivities(probe.own, parts, feeds)
-        remedy = None if is_close(result) else try_remedy(probe.own, harms, parts, feeds)
+        harms = sensitivities(probe.own, parts, feeds, Padding())
+        remedy = None if is_close(result) else try_remedy(probe.own, harms, parts, feeds, Padding())
         method = f"{result._method} Layers are measured on {counted(len(opening), 'token')}."
         result = replace(result, layers=probe.results(harms), _method=method)
     return replace(result, verdict=verdict(result), advice=advice(result, 0, remedy, None))

@@ -11,6 +11,7 @@ from quantkit.graph.model import Graph
 from quantkit.patterns.families import ALIASES, QUANTIZE, SHAPE_READERS
 from quantkit.report.output_error import OutputErrors
 from quantkit.report.own_errors import OwnErrors, Source, severed
+from quantkit.report.padding import Padding
 
 _MOST_SUSPECTS = 4
 _ENOUGH_HARM, _LEAST_HARM = 0.9, 0.05
@@ -36,7 +37,11 @@ class Remedy:
 
 
 def try_remedy(
-    own: OwnErrors, harms: Mapping[Source, float], outputs: Collection[str], feeds: Sequence[Feed]
+    own: OwnErrors,
+    harms: Mapping[Source, float],
+    outputs: Collection[str],
+    feeds: Sequence[Feed],
+    padding: Padding,
 ) -> Remedy | None:
     """For the few sources that do most harm."""
     worst = list[Source]()
@@ -47,14 +52,14 @@ def try_remedy(
         return None
     exact = TensorProbe(own.original, outputs, optimize=False)
     expected = [{name: tensors[name] for name in outputs} for tensors in map(exact, feeds)]
-    before, after = (_error(_Patched(own, sources), feeds, expected) for sources in ([], worst))
+    before, after = (_error(_Patched(own, sources), feeds, expected, padding) for sources in ([], worst))
     return Remedy(tuple(_suspect(own, source, harms[source]) for source in worst), before, after)
 
 
-def _error(model: _Patched, feeds: Sequence[Feed], expected: Sequence[Feed]) -> float:
+def _error(model: _Patched, feeds: Sequence[Feed], expected: Sequence[Feed], padding: Padding) -> float:
     errors = OutputErrors()
     for feed, wanted in zip(feeds, expected, strict=True):
-        errors.add(wanted, model(feed))
+        errors.add(padding.remove(wanted, feed), padding.remove(model(feed), feed))
     return max(errors.by_output().values(), default=1.0)
 
 

@@ -26,6 +26,7 @@ from quantkit.report.metrics import as_array
 from quantkit.report.output_error import Part
 from quantkit.report.outputs import scores_behind
 from quantkit.report.own_errors import OwnErrors, Source
+from quantkit.report.padding import Padding
 
 Floats = NDArray[np.float64]
 
@@ -45,7 +46,9 @@ class _Site(NamedTuple):
     sign: str
 
 
-def sensitivities(own: OwnErrors, parts: Mapping[str, Part], feeds: Sequence[Feed]) -> dict[Source, float]:
+def sensitivities(
+    own: OwnErrors, parts: Mapping[str, Part], feeds: Sequence[Feed], padding: Padding
+) -> dict[Source, float]:
     """Each source's share of the squared error in these `parts` of the outputs."""
     sources = own.sources
     model, random = _NoisyModel(own.original, own.points, sources, parts), np.random.default_rng(0)
@@ -54,7 +57,7 @@ def sensitivities(own: OwnErrors, parts: Mapping[str, Part], feeds: Sequence[Fee
         errors, relative = own.errors(feed)
         signs, sizes = _signs(relative > _NEGLIGIBLE, random), sizes + relative
         with suppress(DataError, KernelError):  # Noise may change a shape that depends on values.
-            effects = model.effects(feed, errors, signs)
+            effects = model.effects(feed, errors, signs, padding)
             matrix += np.square(signs.T @ signs)
             sums += np.einsum("ki,ki->i", signs, (effects @ effects.T).astype(np.float64) @ signs)
     harms = _nonnegative_solution(matrix, sums)
@@ -101,7 +104,9 @@ class _NoisyModel:
         self._worst = max((part.error for part in self._parts.values()), default=1)
         self._engine = FloatEngine(graph, self.outputs) if self.outputs else None
 
-    def effects(self, feed: Feed, errors: Sequence[NDArray[Any]], signs: Floats) -> NDArray[np.float32]:
+    def effects(
+        self, feed: Feed, errors: Sequence[NDArray[Any]], signs: Floats, padding: Padding
+    ) -> NDArray[np.float32]:
         """How the outputs move, as one row for each row of signs."""
         feed = {**feed, **{site.error: error for site, error in zip(self._sites, errors, strict=True)}}
 
@@ -109,6 +114,7 @@ class _NoisyModel:
             assert self._engine
             scaled = zip(self._sites, _AMPLITUDE * row, errors, strict=True)
             outputs = self._engine.by_name(feed | {at.sign: np.asarray(x, e.dtype) for at, x, e in scaled})
+            outputs = padding.remove(outputs, feed)
             return np.concatenate([self._weighed(name, as_array(y)) for name, y in outputs.items()])
 
         exact = run(np.zeros(len(errors)))

@@ -15,7 +15,6 @@ from quantkit.data.labels import class_indices
 from quantkit.data.listing import counted
 from quantkit.errors import DataError
 from quantkit.graph.model import Graph
-from quantkit.patterns.mask import attention_mask_inputs
 from quantkit.report.layers import LayerProbe
 from quantkit.report.metrics import Classes, Noise, class_scores
 from quantkit.report.output_error import OutputErrors
@@ -25,6 +24,7 @@ from quantkit.report.outputs import (
     incomparable_outputs,
     may_hold_predictions,
 )
+from quantkit.report.padding import Mask, Padding, without_padding
 from quantkit.report.vectors import Vectors
 
 _LAYER_SAMPLES = 32
@@ -54,12 +54,11 @@ class Totals:
         self._labels: list[NDArray[Any] | None] = []
         self._original, self._fixed_size = original, fixed_batch_size(original.signature)
         self._step = self._fixed_size or _LAYER_BATCH
-        self._masks = sorted(attention_mask_inputs(original))
         self._vectors, self._vector_output, self._is_wide = Vectors(), "", False
         self.kept: list[Feed] = []
         """The first samples, on which the harm is measured and a remedy is tried."""
 
-    def add(self, batch: Batch, exact: dict[str, Any], int8: dict[str, Any]) -> None:
+    def add(self, batch: Batch, exact: dict[str, Any], int8: dict[str, Any], padding: Padding) -> None:
         if not self.samples:
             self.timing_feed = batch.feed
             self._vouched |= batch.labels is not None
@@ -67,12 +66,15 @@ class Totals:
             scored = (name for name in names if class_scores(exact[name], batch.rows) is not None)
             self.output = next(scored, None)
             self.classes = Classes() if self.output else None
-        self.errors.add(exact, int8)
-        self._add_vectors(batch, exact, int8)
+        self.errors.add(*(padding.remove(outputs, batch.feed) for outputs in (exact, int8)))
+        real = padding.real_tokens(batch.feed)
+        real = None if real is None else batch.without_repeats(real)
+        self._add_vectors(batch, exact, int8, real)
         self._keep(batch)
         for name, value in exact.items():
             if value.dtype.kind in "fiub":
-                self.noise[name].add(batch.without_repeats(value), batch.without_repeats(int8[name]))
+                pair = map(batch.without_repeats, (value, int8[name]))
+                self.noise[name].add(*(without_padding(x, real) for x in pair))
         if self.output and self.classes:
             before, after = (class_scores(outputs[self.output], batch.rows) for outputs in (exact, int8))
             if before is None or after is None or before.shape != after.shape:
@@ -95,7 +97,7 @@ class Totals:
         for start in range(0, batch.samples, step)[: _KEPT_BATCHES - len(self.kept)]:
             self.kept.append(copy.deepcopy(batch.take(slice(start, start + step)).feed))
 
-    def _add_vectors(self, batch: Batch, exact: dict[str, Any], int8: dict[str, Any]) -> None:
+    def _add_vectors(self, batch: Batch, exact: Feed, int8: Feed, real: Mask | None) -> None:
         """Of the class scores; else of an output with a row for each sample; else of the first."""
         if not self.samples:
             names = [
@@ -107,8 +109,6 @@ class Totals:
             self._vector_output = next(iter(names), "")
         if name := self._vector_output:
             self._is_wide = exact[name].ndim > 1 and exact[name].shape[-1] >= _EMBEDDING_WIDTH
-            masks = (batch.without_repeats(batch.feed[x]) > 0 for x in self._masks)
-            real = next((mask for mask in masks if mask.ndim == 2 and mask[:, 0].all()), None)
             self._vectors.add(batch.without_repeats(exact[name]), batch.without_repeats(int8[name]), real)
 
     def vector_figures(self, has_labels: bool) -> tuple[float | None, float | None]:

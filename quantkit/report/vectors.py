@@ -25,6 +25,8 @@ class Vectors:
         pair = np.stack([exact, quantized]).astype(np.float32, copy=False)
         if exact.ndim != 3:
             pair = pair.reshape(2, len(exact) if exact.ndim > 1 else 1, 1, -1)
+        if pair.shape[-1] == 1:  # The cosine of one value is only its sign.
+            return
         counted = np.asarray(np.isfinite(pair[0]).all(axis=-1) & pair[0].any(axis=-1))
         if real is not None and real.shape == counted.shape:
             counted &= real

@@ -69,6 +69,11 @@ MASKS = {
     "ones are real": (f"off = Sub(unit, keep) bias = Mul(off, low) {ATTEND}", REAL, True),
     "ones are padding": (f"bias = Mul(keep, low) {ATTEND}", 1 - REAL, True),
     "added to the scores": (f"bias = Identity(keep) {ATTEND}", (1 - REAL) * -1e9, True),
+    "with a learned bias": (
+        f"mean = ReduceMean<axes=[2]>(h) learned = Squeeze(mean, two) bias = Add(learned, keep) {ATTEND}",
+        (1 - REAL) * -1e9,
+        True,
+    ),
     "a masked sum": ("u = Unsqueeze(keep, two) m = Mul(h, u) y = ReduceSum(m, one)", REAL, True),
     "a feature": ("u = Unsqueeze(keep, two) y = Add(h, u)", REAL, False),
     "a small bias": (f"bias = Identity(keep) {ATTEND}", REAL, False),

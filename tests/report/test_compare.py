@@ -10,6 +10,8 @@ import quantkit as qk
 from quantkit.data import demo
 from quantkit.report.metrics import Classes, Noise
 from tests.qdq_builder import Builder, normal
+from tests.quantizer.networks import network, quantize
+from tests.quantizer.test_encoders import encoder, sentences
 
 IMAGES = demo.load()
 X, LABELS = IMAGES.test[:100], IMAGES.labels[:100]
@@ -187,6 +189,24 @@ def test_embeddings_get_a_cosine_and_a_recall():
         np.mean([len({*a} & {*b}) / 10 for a, b in zip(*nearest, strict=True)])
     )
     assert result.agreement is None
+
+
+@pytest.mark.parametrize("side", [1, -1], ids=["right", "left"])
+def test_padding_counts_for_nothing(side):
+    model, padded = encoder(), {name: x[:, ::side] for name, x in sentences(9).items()}
+    quantized = quantize(model, mode="weight_only", weights="int4")
+    real = padded["mask"] > 0
+    alone = [{name: x[row, real[row]][None] for name, x in padded.items()} for row in range(len(real))]
+    found, expected = (qk.compare(model, quantized, data) for data in (padded, alone))
+    assert found.sqnr == pytest.approx(expected.sqnr, rel=1e-3)
+    assert found.cosine == pytest.approx(expected.cosine, rel=1e-5)
+    assert found.output_errors == pytest.approx(expected.output_errors, rel=1e-3)
+    assert "the quantized model" in found.verdict
+
+
+def test_a_single_score_has_no_cosine():
+    model, x = network("(float[n,8] x) => (float[n,1] y)", "y = MatMul(x, w)", w=(8, 1)), normal(32, 8)
+    assert qk.compare(model, quantize(model, x), x).cosine is None
 
 
 def test_class_scores_have_no_recall(result):

@@ -13,7 +13,7 @@ from quantkit.errors import DataError
 from quantkit.graph.float_engine import TensorProbe
 from quantkit.graph.model import Graph
 from quantkit.quantizer.calibration.observers import Channels, Extent
-from quantkit.quantizer.calibration.tokens import Padding, without_padding
+from quantkit.report.padding import Padding, without_padding
 
 
 class Observer(Protocol):

@@ -20,7 +20,6 @@ from quantkit.graph.model import Graph
 from quantkit.patterns.non_finite import tolerant_inputs
 from quantkit.quantizer.calibration.cache import FeedCache, read_samples
 from quantkit.quantizer.calibration.text import MEASURED_BATCHES, read_text, text_decoder
-from quantkit.quantizer.calibration.tokens import find_padding
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.passes.decoder import unfused_attention
 from quantkit.quantizer.passes.decoder_check import decoder_check
@@ -28,6 +27,7 @@ from quantkit.quantizer.passes.sequence import Pass, graph_passes, run_checked, 
 from quantkit.report.metrics import LARGE_ERROR, Classes, as_array
 from quantkit.report.output_error import OutputErrors, Part
 from quantkit.report.outputs import VARYING_LENGTH, incomparable_outputs
+from quantkit.report.padding import find_padding
 
 # The most batches on which the output error is measured, and on which the passes are checked.
 _MEASURED_BATCHES = {"fast": 8, "normal": 24}
@@ -73,7 +73,8 @@ def read_data(job: Job) -> Job:
             counts.append(batch.samples)
         kept = slice(None, None, math.ceil(len(counts) / _DYNAMIC_BATCHES) or 1)
         samples, count = samples[kept], sum(counts[kept])
-    return replace(job, samples=samples, sample_count=count, padding=find_padding(graph, samples, model))
+    padding = find_padding(graph, samples, model.by_name)
+    return replace(job, samples=samples, sample_count=count, padding=padding)
 
 
 def record_float_outputs(job: Job) -> Job:

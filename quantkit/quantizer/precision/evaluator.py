@@ -15,7 +15,6 @@ from quantkit.data.feeds import Feed
 from quantkit.errors import OptionError
 from quantkit.graph.defaults import restore_defaults
 from quantkit.graph.model import Graph
-from quantkit.quantizer.calibration.tokens import Padding
 from quantkit.quantizer.precision.budget import Budget, Run
 from quantkit.report.outputs import (
     Leads,
@@ -23,6 +22,7 @@ from quantkit.report.outputs import (
     incomparable_outputs,
     may_hold_predictions,
 )
+from quantkit.report.padding import Padding
 from quantkit.runtime.session import Session
 
 _ONE_SIDED_95 = 1.645

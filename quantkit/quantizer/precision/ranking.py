@@ -47,7 +47,7 @@ def measure_harm(job: Job, base: Job, fewest_batches: int) -> Harm:
     # So that it takes about as many runs as one more pass over the data.
     feeds = fitted[: min(max(len(fitted) // RUNS, fewest_batches), _MOST_BATCHES)]
     job.progress("Measuring sensitivity", 0, len(feeds))
-    shares = sensitivities(OwnErrors(job.graph, job.result, points), job.worst_parts, feeds)
+    shares = sensitivities(OwnErrors(job.graph, job.result, points), job.worst_parts, feeds, job.padding)
     job.progress("Measuring sensitivity", len(feeds), len(feeds))
     harm = Harm(job.worst_error)
     for (kind, tensor), share in shares.items():

@@ -18,7 +18,6 @@ from quantkit.patterns.linear import Floats
 from quantkit.patterns.matching import other_input
 from quantkit.progress import tracked
 from quantkit.quantizer.calibration.stepwise import StepwiseRun
-from quantkit.quantizer.calibration.tokens import without_padding
 from quantkit.quantizer.equalization.rescaling import Scaled
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.placement.layers import Layer, Placement
@@ -28,6 +27,7 @@ from quantkit.quantizer.weights.blocks import dequantized, round_blocks
 from quantkit.quantizer.weights.fitting import Moments, round_fitted
 from quantkit.quantizer.weights.nearest import IntegerWeights, round_rows
 from quantkit.quantizer.weights.ties import Ties
+from quantkit.report.padding import without_padding
 
 _MOST_BATCHES = 128
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from quantkit.graph.model import Node
+from quantkit.patterns.blocks import weights_reader
 from quantkit.patterns.families import DEQUANTIZE, DYNAMIC_QUANTIZE, LINEAR, QUANTIZE, is_quantized_op
 from quantkit.patterns.qdq import stored_dtype
 from quantkit.runtime.dispatch import Dispatcher
@@ -120,7 +121,7 @@ def _op_name(node: Node, context: Context) -> str:
     op = _OP_NAMES.get(node.op_type, node.kind)
     weights = node.input(3 if node.op_type == "QLinearMatMul" else 1)
     is_fc = op == "matmul" and (_integer_source(weights, context) or weights) in context.graph.constants
-    return "fc" if is_fc else op
+    return "fc" if is_fc or weights_reader(node, context.graph) else op
 
 
 def _dtype(node: Node, context: Context) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,12 @@ from numpy.typing import NDArray
 
 from quantkit.data.feeds import Feed
 from quantkit.errors import DataError, KernelError
-from quantkit.graph.float_engine import FloatEngine
 from quantkit.graph.model import Graph
 from quantkit.patterns.mask import attention_mask_inputs
 from quantkit.report.metrics import overall_error
 
 Mask = NDArray[np.bool_]
+Run = Callable[[Feed], Feed]
 
 _UNCHANGED = 1e-5
 
@@ -47,24 +48,34 @@ def without_padding(x: Any, real: Mask | None) -> Any:
     return x[real][None] if by_token else x
 
 
-def find_padding(graph: Graph, samples: Iterable[Feed], model: FloatEngine) -> Padding:
+class PaddingSearch:
     """By experiment: a token is padding if changing it changes nothing else.
 
     Its own result may change too, but only where the mask hides it from attention.
     """
-    untried, in_attention = set(graph.inputs), attention_mask_inputs(graph)
-    for feed in samples if len(untried) > 1 else ():
-        for name in [name for name in feed if name in untried]:
+
+    def __init__(self, graph: Graph, run: Run) -> None:
+        self._run, self._in_attention = run, attention_mask_inputs(graph)
+        self.untried = set(graph.inputs if len(graph.inputs) > 1 else ())
+        self.found = Padding()
+
+    def add(self, feed: Feed) -> None:
+        for name in [name for name in feed if name in self.untried]:
             mask = _by_token(feed[name])
             if _is_uniform(mask):
                 continue
-            untried.remove(name)
+            self.untried.remove(name)
             for padding in _readings(name, mask):
-                if _changes_nothing(padding, feed, model, name in in_attention):
-                    return padding
-        if not untried:
-            break
-    return Padding()
+                if _changes_nothing(padding, feed, self._run, name in self._in_attention):
+                    self.found, self.untried = padding, set()
+                    return
+
+
+def find_padding(graph: Graph, samples: Iterable[Feed], run: Run) -> Padding:
+    search = PaddingSearch(graph, run)
+    for feed in itertools.takewhile(lambda _: search.untried, samples):
+        search.add(feed)
+    return search.found
 
 
 def _by_token(x: Any) -> NDArray[Any] | None:
@@ -85,7 +96,7 @@ def _readings(name: str, mask: NDArray[Any] | None) -> Iterator[Padding]:
         yield from (Padding(name, inverted) for inverted in (is_added, not is_added))
 
 
-def _changes_nothing(padding: Padding, feed: Feed, model: FloatEngine, in_attention: bool) -> bool:
+def _changes_nothing(padding: Padding, feed: Feed, run: Run, in_attention: bool) -> bool:
     real, changed = padding.real_tokens(feed), {}
     assert real is not None
     for name, x in feed.items():
@@ -94,7 +105,7 @@ def _changes_nothing(padding: Padding, feed: Feed, model: FloatEngine, in_attent
             changed[name][~real] = np.resize(x[real], x[~real].shape)
     if not all(np.array_equal(x, feed[name]) for name, x in changed.items()):
         with suppress(DataError, KernelError):
-            before, after = model.by_name(feed), model.by_name(feed | changed)
+            before, after = run(feed), run(feed | changed)
             if in_attention:
                 before, after = padding.remove(before, feed), padding.remove(after, feed)
             return overall_error([before], [after]) < _UNCHANGED
