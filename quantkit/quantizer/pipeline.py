@@ -37,6 +37,7 @@ from quantkit.quantizer.export.dynamic import write_dynamic
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.placement.modes import choose_activations, place
 from quantkit.quantizer.precision.search import mix_precision, prepare_evaluator
+from quantkit.quantizer.weights.heads import center_tied_heads
 from quantkit.quantizer.weights.layerwise import round_weights_in_blocks
 from quantkit.quantizer.weights.steps import (
     round_weights_for_dynamic_rows,
@@ -71,6 +72,7 @@ def run_pipeline(job: Job) -> Job:
         (round_weights_to_nearest, static and not thorough),
         (round_weights_for_dynamic_rows, dynamic),
         (add_sampled_text, weight_only and thorough),
+        (center_tied_heads, weight_only),
         (round_weights_in_blocks, weight_only),
         (finish, True),
         (count_work, True),

@@ -40,6 +40,24 @@ def test_text_lowers_the_error_and_the_cache_keeps_its_meaning(make):
         assert of_cache < 0.2
 
 
+@pytest.mark.parametrize("target", ["native", "openvino"])
+@pytest.mark.parametrize("data", [IDS[:8], None], ids=["text", "no data"])
+def test_huge_constant_channels_do_not_ruin_a_tied_output_layer(data, target):
+    model = gpt2(context=64)
+    shift = [node for node in model.graph.node if node.op_type == "LayerNormalization"][-1].input[2]
+    (tensor,) = (x for x in model.graph.initializer if x.name == shift)
+    outliers = np.where(np.arange(tensor.dims[0]) % 32 == 3, 100, numpy_helper.to_array(tensor))
+    tensor.CopyFrom(numpy_helper.from_array(outliers, shift))
+    quantized = quantize(model, data, mode="weight_only", effort="normal", target=target, max_error=None)
+    ours, exact = (qk.Session(x).stream().run(IDS[-4:])["logits"] for x in (quantized, model))
+    assert error([ours - exact.mean((0, 1))], [exact - exact.mean((0, 1))]) < 0.03
+    assert "float" not in {step.backend for step in qk.explain(quantized)}
+    assert (
+        sum(x.dims in ([VOCABULARY, 64], [64, VOCABULARY]) for x in quantized.to_onnx().graph.initializer)
+        == 1
+    )
+
+
 def test_a_decoder_without_data_samples_the_same_text_on_every_run():
     stages = set()
     again = quantize(llama(context=64), progress=lambda stage, *_: stages.add(stage), **INT4)
