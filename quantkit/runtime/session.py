@@ -15,7 +15,7 @@ from quantkit.backends.cores import default_threads
 from quantkit.backends.interface import device_of
 from quantkit.backends.operators import Shape
 from quantkit.errors import OptionError, QuantkitError
-from quantkit.graph.decoder import TOKENS, Decoder, cache_pairs
+from quantkit.graph.decoder import MASK, TOKENS, Decoder, cache_pairs
 from quantkit.graph.loading import ModelSource
 from quantkit.graph.tensors import TensorInfo
 from quantkit.runtime.background import Worker
@@ -127,7 +127,7 @@ class Session:
     def stream(self, *, carry: Mapping[str, str] | None = None, last_only: bool = False) -> Stream:
         """Runs that follow each other. `carry` maps outputs to the inputs that they feed on the next run.
 
-        By default that is a decoder's cache. With `last_only`, the logits are those of the last position.
+        By default that is a decoder's cache. With `last_only`, the logits are those of the last real token.
         """
         carry = self._carry if carry is None else dict(carry) if isinstance(carry, Mapping) else {}
         decodes = self._carry.items() <= carry.items() and TOKENS not in carry.values()
@@ -135,7 +135,7 @@ class Session:
         new_state: Callable[[], State] = partial(CarriedOutputs, self.run, interface)
         if self._cache and carry == self._carry:
             executable, gpu = self._executable.without_last_stage(), self._dispatcher.gpu
-            run = partial(self._run_on_cache, executable, LAST_POSITION if last_only else ALL_POSITIONS)
+            run = partial(self._run_on_cache, executable, last_only)
             cache = partial(DeviceCache, gpu) if gpu and executable.ends_on_device else HostCache
             new_state = partial(cache, run, self._cache, interface)
         return Stream(new_state, self._feeds.read, last_only=last_only)
@@ -167,8 +167,12 @@ class Session:
         return {name: self._owned(values[name], fresh) for name, fresh in self._is_fresh.items()}
 
     def _run_on_cache(
-        self, executable: Executable, kept: Any, given: Tensors, cache: Tensors, into: Tensors
+        self, executable: Executable, last_only: bool, given: Tensors, cache: Tensors, into: Tensors
     ) -> tuple[Tensors, Tensors]:
+        # After padding on the right, the last real token is elsewhere in each row.
+        kept = (
+            LAST_POSITION if last_only and (MASK not in given or given[MASK][:, -1].all()) else ALL_POSITIONS
+        )
         values = executable.run(self._feeds(given, cache) | {KEPT_POSITIONS: kept}, to_host=True, into=into)
         if self._dispatcher.gpu and not into:
             values = self._feeds.downloaded(values)

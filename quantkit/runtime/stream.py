@@ -39,7 +39,7 @@ class Stream:
         outputs = self._state.run(given)
         self._mask = mask
         if self._last_only and outputs[LOGITS].ndim == 3 and outputs[LOGITS].shape[1] > 1:
-            outputs[LOGITS] = outputs[LOGITS][:, -1:].copy()  # No kernel could leave the others out.
+            outputs[LOGITS] = _of_last_tokens(outputs[LOGITS], mask)  # No kernel could leave the others out.
         return outputs
 
     def __reduce__(self) -> NoReturn:
@@ -88,3 +88,10 @@ class Stream:
         if MASK not in decoder.inputs and not mask.all():
             raise DataError(f"The model has no input {MASK!r}, so it cannot skip padding; leave that out.")
         return np.hstack([before, mask != 0]) if mask.shape == shape else mask != 0
+
+
+def _of_last_tokens(logits: Any, mask: Any) -> Any:
+    """Of each row's last real token among the new ones, or of its last position if it has none."""
+    rows, tokens = logits.shape[:2]
+    padding = np.zeros(rows, int) if mask is None else mask[:, ::-1][:, :tokens].argmax(axis=1)
+    return logits[np.arange(rows), tokens - 1 - padding][:, None]

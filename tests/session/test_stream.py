@@ -105,6 +105,16 @@ def test_last_only(model):
     np.testing.assert_array_equal(logits(stream, ids, [6]), expected[:, [5, 8]])
 
 
+@pytest.mark.parametrize("model", [quantized, decoders.llama], ids=["quantized", "float"])
+def test_last_only_skips_padding_on_the_right(model):
+    running, mask = qk.Session(model()), np.array([[1, 1, 1, 1], [0, 1, 0, 0], [1, 0, 1, 0], [0, 0, 0, 0]])
+    last, whole = running.stream(last_only=True), running.stream()
+    for seed in range(2):
+        given = {"input_ids": tokens(4, 4, seed=seed), "attention_mask": mask}
+        expected = whole.run(given)["logits"][range(4), [3, 1, 2, 3]]
+        np.testing.assert_array_equal(last.run(given)["logits"], expected[:, None], strict=True)
+
+
 def test_streams_of_one_session_are_apart():
     ids, (first, second) = tokens(1, 8), (session().stream() for _ in range(2))
     start = logits(first, ids[:, :5])
