@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from quantkit.data import hub
 from quantkit.errors import DataError, OptionError
 
 FILE = "tokenizer.json"
+VOCABULARIES = ("vocab.txt", "merges.txt")
+"""What older models have instead, and transformers converts."""
 
 _USUAL_LENGTH = 512
 _LONGEST = 1 << 24  # transformers writes 1e30 for a length that it does not know.
@@ -55,7 +58,7 @@ def load_tokenizer(source: str | os.PathLike[str], max_length: int | None) -> To
     """The files beside the tokenizer say how long a text may be, and how to pad it."""
     file = _located(source)
     try:
-        definition = file.read_text("utf-8-sig")
+        definition = file.read_text("utf-8-sig") if file.exists() else _converted(file.parent)
         parsed = _parsed(definition)
     except ImportError as error:
         raise DataError('Text needs the tokenizers library; run pip install ".[text]".') from error
@@ -88,6 +91,13 @@ def _parsed(definition: str) -> Any:
     return tokenizers.Tokenizer.from_str(definition)
 
 
+def _converted(folder: Path) -> str:
+    from transformers import AutoTokenizer
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    return str(tokenizer.backend_tokenizer.to_str())
+
+
 def _located(source: str | os.PathLike[str]) -> Path:
     wanted = f"give a {FILE}, its folder, or a name on the Hugging Face hub"
     if not isinstance(source, str | os.PathLike):
@@ -96,10 +106,12 @@ def _located(source: str | os.PathLike[str]) -> Path:
     if not os.path.exists(path):  # noqa: PTH110 (never raises)
         if not isinstance(source, str) or not hub.could_be_name(source):
             raise DataError(f"The tokenizer {str(source)!r} does not exist; {wanted}.")
-        path = hub.download(source, [FILE, "tokenizer_config.json", "sentence_bert_config.json"], DataError)
+        path = hub.download(source, ["*.json", *VOCABULARIES], DataError)
     if path.is_dir() and not (path / FILE).is_file():
-        raise DataError(
-            f"{str(source)!r} has no {FILE}. transformers writes one: "
-            "AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
-        )
+        if not any((path / name).is_file() for name in VOCABULARIES):
+            raise DataError(f"{str(source)!r} has no {FILE}; as the tokenizer (--tokenizer), {wanted}.")
+        if not find_spec("transformers"):
+            raise DataError(
+                f'{str(source)!r} has no {FILE}; to convert its vocabulary, run pip install ".[hub]".'
+            )
     return path / FILE if path.is_dir() else path

@@ -10,6 +10,7 @@ from typing import Any
 
 from quantkit.data import hub
 from quantkit.data.listing import some
+from quantkit.data.text_tokenizer import VOCABULARIES
 from quantkit.errors import ModelError
 from quantkit.graph.decoder import Decoder, limit_context
 from quantkit.graph.loading import load
@@ -34,7 +35,7 @@ def open_model(path: Path, progress: Progress = silent, *, with_cache: bool = Fa
     """
     name = str(path)
     if name.startswith(hub.PREFIX):
-        path = hub.download(name, ["*.json", *(f"{file}*" for file in _ONNX_FILES)])
+        path = hub.download(name, ["*.json", *VOCABULARIES, *(f"{file}*" for file in _ONNX_FILES)])
         if not _onnx_file(path):
             path = hub.download(name, ["*.json", "model.safetensors", "model-*.safetensors"])
     elif not os.path.isdir(path):  # noqa: PTH112 (never raises)

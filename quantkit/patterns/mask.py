@@ -75,9 +75,10 @@ def attention_mask_inputs(graph: Graph) -> set[str]:
             masks.update(node.inputs[3:])
         elif (applier := mask_applier(node, graph)) and applier.outputs[0] in learned:
             masks.update(applier.inputs)
+        elif node.kind in (*LINEAR, *SHAPE_READERS) or gathers_from_constant(node, graph):
+            continue
         elif not masks.isdisjoint(node.outputs):
-            if node.kind not in (*LINEAR, *SHAPE_READERS) and not gathers_from_constant(node, graph):
-                masks.update(node.reads)
+            masks.update(node.reads)
     return masks.intersection(graph.inputs)
 
 

@@ -1,4 +1,5 @@
 import json
+from importlib.util import find_spec
 
 import numpy as np
 import onnx
@@ -142,3 +143,12 @@ def test_text_fits_the_names_dtypes_and_sizes_of_a_models_inputs(read):
 def test_bad_arguments(read, options, message):
     with pytest.raises(qk.QuantkitError, match=message):
         read("a.txt", "cat", **options)
+
+
+def test_a_folder_with_only_a_vocabulary(read, tmp_path, missing):
+    if not find_spec("transformers"):
+        missing("transformers", "needs transformers")
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\ncat\n##s\n")
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    (batch,) = read("a.txt", "The cats\ndog", tmp_path)
+    assert batch["input_ids"].tolist() == [[2, 5, 6, 7, 3], [2, 1, 3, 0, 0]]
