@@ -38,6 +38,9 @@ def center_tied_heads(job: Job) -> Job:
         biased = place(replace(job, graph=_with_a_bias(head, job.graph)))
         if centering := centering_of(head.input, biased.graph, biased.placement):
             centering.subtract(biased.graph, means)
+            # `compare` pairs tensors by name, and these no longer hold the float model's values.
+            for product in (x.node.outputs[0] for x in centering.readers if x.bias_add):
+                biased.graph.rename(product, biased.graph.fresh_name(f"{product}_centered"))
             job = biased
     job.graph.release()
     return job
