@@ -57,8 +57,9 @@ def encode(encoder: Any, texts: Sequence[str]) -> dict[str, NDArray[Any]]:
 def load_tokenizer(source: str | os.PathLike[str], max_length: int | None) -> Tokenizer:
     """The files beside the tokenizer say how long a text may be, and how to pad it."""
     file = _located(source)
+    converted = None if file.exists() else _converted(file.parent)
     try:
-        definition = file.read_text("utf-8-sig") if file.exists() else _converted(file.parent)
+        definition = converted or file.read_text("utf-8-sig")
         parsed = _parsed(definition)
     except ImportError as error:
         raise DataError('Text needs the tokenizers library; run pip install ".[text]".') from error
@@ -92,10 +93,25 @@ def _parsed(definition: str) -> Any:
 
 
 def _converted(folder: Path) -> str:
+    """The definition that transformers makes of the folder's vocabulary."""
+    remedy = f"as the tokenizer (--tokenizer), give a {FILE}, its folder, or a name on the Hugging Face hub"
+    problem = f"{str(folder)!r} has no {FILE}"
+    if not (file := next((folder / name for name in VOCABULARIES if (folder / name).is_file()), None)):
+        raise DataError(f"{problem}; {remedy}.")
+    if not find_spec("transformers"):
+        raise DataError(f'{problem}; to convert its {file.name}, run pip install ".[hub]".')
     from transformers import AutoTokenizer
 
-    tokenizer: Any = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-    return str(tokenizer.backend_tokenizer.to_str())
+    unfit = f"{problem}, and its {file.name} is damaged or does not fit a config.json there; {remedy}."
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        definition = str(tokenizer.backend_tokenizer.to_str())
+    except Exception as error:  # The library has no class of its own.
+        raise DataError(unfit) from error
+    # A class that expects other files silently makes do with its special tokens.
+    if len(tokenizer) < len(set(file.read_bytes().splitlines())) - 1:
+        raise DataError(unfit)
+    return definition
 
 
 def _located(source: str | os.PathLike[str]) -> Path:
@@ -107,11 +123,4 @@ def _located(source: str | os.PathLike[str]) -> Path:
         if not isinstance(source, str) or not hub.could_be_name(source):
             raise DataError(f"The tokenizer {str(source)!r} does not exist; {wanted}.")
         path = hub.download(source, ["*.json", *VOCABULARIES], DataError)
-    if path.is_dir() and not (path / FILE).is_file():
-        if not any((path / name).is_file() for name in VOCABULARIES):
-            raise DataError(f"{str(source)!r} has no {FILE}; as the tokenizer (--tokenizer), {wanted}.")
-        if not find_spec("transformers"):
-            raise DataError(
-                f'{str(source)!r} has no {FILE}; to convert its vocabulary, run pip install ".[hub]".'
-            )
     return path / FILE if path.is_dir() else path

@@ -152,3 +152,7 @@ def test_a_folder_with_only_a_vocabulary(read, tmp_path, missing):
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
     (batch,) = read("a.txt", "The cats\ndog", tmp_path)
     assert batch["input_ids"].tolist() == [[2, 5, 6, 7, 3], [2, 1, 3, 0, 0]]
+    for config in ('{"model_type": "roberta"}', "{}"):
+        (tmp_path / "config.json").write_text(config)
+        with pytest.raises(qk.DataError, match=r"vocab\.txt is damaged or does not fit"):
+            read("a.txt", "The cats", tmp_path)
