@@ -127,7 +127,7 @@ class Session:
     def stream(self, *, carry: Mapping[str, str] | None = None, last_only: bool = False) -> Stream:
         """Runs that follow each other. `carry` maps outputs to the inputs that they feed on the next run.
 
-        By default that is a decoder's cache. With `last_only`, the logits are those of the last real token.
+        By default that is a decoder's cache. With `last_only`, the logits are each row's last.
         """
         carry = self._carry if carry is None else dict(carry) if isinstance(carry, Mapping) else {}
         decodes = self._carry.items() <= carry.items() and TOKENS not in carry.values()

@@ -194,14 +194,28 @@ def test_embeddings_get_a_cosine_and_a_recall():
 @pytest.mark.parametrize("side", [1, -1], ids=["right", "left"])
 def test_padding_counts_for_nothing(side):
     model, padded = encoder(), {name: x[:, ::side] for name, x in sentences(9).items()}
+    model.graph.output.append(onnx.helper.make_tensor_value_info("p", onnx.TensorProto.FLOAT, [None] * 4))
     quantized = quantize(model, mode="weight_only", weights="int4")
     real = padded["mask"] > 0
     alone = [{name: x[row, real[row]][None] for name, x in padded.items()} for row in range(len(real))]
     found, expected = (qk.compare(model, quantized, data) for data in (padded, alone))
-    assert found.sqnr == pytest.approx(expected.sqnr, rel=1e-3)
+    assert found.sqnr["y"] == pytest.approx(expected.sqnr["y"], rel=1e-3)
     assert found.cosine == pytest.approx(expected.cosine, rel=1e-5)
-    assert found.output_errors == pytest.approx(expected.output_errors, rel=1e-3)
+    assert found.output_errors["y"] == pytest.approx(expected.output_errors["y"], rel=1e-3)
     assert "the quantized model" in found.verdict
+
+
+def test_a_tied_output_layer_that_was_centered_is_not_blamed():
+    table, shift = normal(50, 32), np.where(np.arange(32) == 3, 50, 0).astype("f")
+    model = network(
+        "(int64[n,t] ids) => (float[n,t,50] y)",
+        "e = Gather(table, ids) h = LayerNormalization(e, gain, shift) p = MatMul(h, head) y = Add(p, bias)",
+        table=table, head=table.T, gain=np.ones(32, "f"), shift=shift, bias=(50,),
+    )  # fmt: skip
+    ids = np.random.default_rng(0).integers(50, size=(16, 8))
+    quantized = quantize(model, ids, mode="weight_only")
+    assert "p" not in {name for node in quantized.to_onnx().graph.node for name in node.output}
+    assert min(layer.own_sqnr for layer in qk.compare(model, quantized, ids).layers) > 40
 
 
 def test_a_single_score_has_no_cosine():
