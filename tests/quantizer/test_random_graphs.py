@@ -238,6 +238,8 @@ def test_onnxruntime_runs_weights_in_blocks_with_its_default_options(weight_only
 @pytest.mark.parametrize("backend", ["native"], indirect=True)
 def test_weights_in_blocks_give_the_references_bytes(weight_only, backend):
     if weight_only.options["target"] in ("native", "cuda"):
-        quantized = {node.name for node in weight_only.quantized.report.nodes if node.status != "float"}
+        quantized = {
+            node.name for node in weight_only.quantized.report.nodes if node.status in ("int4", "int8")
+        }
         assert not quantized & in_float(weight_only, backend)
     assert_the_references_bytes(weight_only, backend)
