@@ -14,6 +14,7 @@ from quantkit.errors import ModelError
 from quantkit.graph.metadata import read_metadata
 from quantkit.graph.model import Graph, Node
 from quantkit.patterns.families import DEQUANTIZE, LINEAR, QUANTIZE
+from quantkit.patterns.qdq import dequantized_weights
 
 _LAYER_DEPTH = 8
 
@@ -167,7 +168,8 @@ class Pairing:
 def _residual_sums(graph: Graph) -> Iterator[str]:
     """A transformer's stay in float, and would carry one layer's error into the next one's own."""
     for node in graph:
-        if node.kind == "Add" and not any(name in graph.constants for name in node.inputs):
+        biases = (x for x in node.inputs if x in graph.constants or dequantized_weights(x, graph))
+        if node.kind == "Add" and not any(biases):
             is_fork = len(graph.consumers(node.outputs[0])) > 1
             if is_fork and _layer(node.outputs[0], graph)[1] in LINEAR:
                 yield node.outputs[0]

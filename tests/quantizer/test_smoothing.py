@@ -30,7 +30,7 @@ CONSTANTS = {
     "narrow_k": (WIDTH, 8), "narrow_v": (WIDTH, 8), "narrow_off": np.float32(30) * FIRST[:8],
     "up": (WIDTH, HIDDEN), "massive": np.float32(60) * (np.arange(HIDDEN) == 7),
     "down": normal(HIDDEN, WIDTH) / 20 * np.where(np.arange(HIDDEN) == 7, 30, 1).astype("f")[:, None],
-    "heads": [0, 0, -1, 8], "merged": [0, 0, WIDTH], "root": 8.0,
+    "heads": [0, 0, -1, 8], "merged": [0, 0, WIDTH], "root": 8.0, "sqrt2": 2**0.5, "unit": 1.0, "half": 0.5,
     "mask": (TOKENS, TOKENS), "others": [0, 1], "firsts": [0, 1, 2, 3], "four": [4],
 }  # fmt: skip
 NORM = "n = LayerNormalization(x, gain, shift)"
@@ -56,13 +56,20 @@ def block(body, outputs="float[b,t,c] y"):
     return network(f"(float[b,{TOKENS},{WIDTH}] x) => ({outputs})", body, 20, **constants)
 
 
+ACTIVATIONS = {
+    "Gelu": "h = Gelu(h1)",
+    "Relu": "h = Relu(h1)",
+    "Erf": "g0 = Div(h1, sqrt2) g1 = Erf(g0) g2 = Add(g1, unit) g3 = Mul(h1, g2) h = Mul(g3, half)",
+}
+
+
 def feed_forward(activation):
-    return block(f"h0 = MatMul(n, up) h1 = Add(h0, massive) h = {activation}(h1) o = MatMul(h, down) "
+    return block(f"h0 = MatMul(n, up) h1 = Add(h0, massive) {activation} o = MatMul(h, down) "
                  "o1 = Add(o, bias) y = Add(o1, n)")  # fmt: skip
 
 
 MODELS = {name: block(body + ATTENTION) for name, body in PROJECTIONS.items()}
-MODELS |= {activation: feed_forward(activation) for activation in ("Gelu", "Relu")}
+MODELS |= {name: feed_forward(body) for name, body in ACTIVATIONS.items()}
 
 
 def smoothed(model, monkeypatch):
@@ -75,7 +82,7 @@ def smoothed(model, monkeypatch):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_function_is_kept_and_the_metadata_leads_back_to_the_float_tensors(name, monkeypatch):
     quantized, job = smoothed(model := MODELS[name], monkeypatch)
-    expected = {"h"} if name in ("Gelu", "Relu") else {"c2"} if name == "keys turned" else {"q2", "k2", "c2"}
+    expected = {"h"} if name in ACTIVATIONS else {"c2"} if name == "keys turned" else {"q2", "k2", "c2"}
     assert {"n", *expected} <= {scaled.source for scaled in job.rescaled.values()}
     assert error(FloatEngine(job.graph, ["y"])({"x": NEW}), in_onnxruntime(model, NEW)) < 1e-5
 
@@ -95,12 +102,13 @@ def test_smoothing_at_least_halves_the_error_that_outliers_cause(name, monkeypat
     assert with_it < error(in_quantkit(quantize(MODELS[name], DATA, max_error=None), NEW), expected) / 2
 
 
-def test_a_massive_channel_is_split_and_compare_still_pairs_its_tensor():
-    quantized = quantize(MODELS["Gelu"], DATA, max_error=None)
+@pytest.mark.parametrize("name", ["Gelu", "Erf"])
+def test_a_massive_channel_is_split_and_compare_still_pairs_its_tensor(name):
+    quantized = quantize(MODELS[name], DATA, max_error=None)
     (entry,) = (x for x in read_metadata(load(quantized))["rescaled"] if "copies" in x)
     assert len(entry["factors"]) == HIDDEN + 32
     assert max(entry["copies"], key=lambda x: x[1])[0] == 7
-    assert all(layer.accumulated_sqnr > 25 for layer in qk.compare(MODELS["Gelu"], quantized, NEW).layers)
+    assert all(layer.accumulated_sqnr > 25 for layer in qk.compare(MODELS[name], quantized, NEW).layers)
 
 
 @pytest.mark.parametrize("shown", ["n", "k1", "v1", "c"])
