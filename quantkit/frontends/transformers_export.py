@@ -40,8 +40,13 @@ def _load(folder: Path) -> Any:
             f"transformers cannot load {str(folder)!r}: {problem}. Export the model to ONNX yourself."
         ) from error
     missing = sorted(loading["missing_keys"])
+    embeds_sentences = (folder / "modules.json").is_file()
+    if embeds_sentences and missing and type(module).__name__.endswith("ForMaskedLM"):
+        # Its configuration still names the head that it was pretrained with.
+        module, prefix = module.base_model, f"{module.base_model_prefix}."
+        missing = [name.removeprefix(prefix) for name in missing if name.startswith(prefix)]
     # sentence-transformers pools the tokens itself, and leaves BERT's pooler untrained or out.
-    unpooled = (folder / "modules.json").is_file() or any(name.startswith("pooler.") for name in missing)
+    unpooled = embeds_sentences or any(name.startswith("pooler.") for name in missing)
     if unpooled and hasattr(module, "pooler") and module.main_input_name == "input_ids":
         module.pooler, missing = None, [name for name in missing if not name.startswith("pooler.")]
     if missing:

@@ -82,6 +82,12 @@ def test_pytorch_weights_are_exported(torch, missing):
         expected = module(**{name: torch.tensor(x) for name, x in batch.items()}).last_hidden_state
     np.testing.assert_allclose(session.run(batch)["last_hidden_state"], expected, atol=1e-4)
 
+    config.architectures = ["BertForMaskedLM"]
+    config.save_pretrained("hub/org/tiny")
+    Path("hub/org/tiny/modules.json").write_text("[]")
+    session = qk.Session(to_proto(open_model(Path("hub/org/tiny")).source))
+    np.testing.assert_allclose(session.run(batch)["last_hidden_state"], expected, atol=1e-4)
+
     config.architectures = ["BertForSequenceClassification"]
     config.save_pretrained("hub/org/tiny")
     with pytest.raises(qk.ModelError, match=r"lacks the weights .*classifier"):
