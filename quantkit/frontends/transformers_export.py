@@ -59,12 +59,12 @@ def _load(folder: Path) -> Any:
 
 def _example(module: Any, picture_size: tuple[int, int] | None) -> dict[str, Any]:
     config, takes = module.config, module.main_input_name
-    if config.is_encoder_decoder:
+    if config.is_encoder_decoder and module.can_generate():
         raise ModelError(
             f"This {type(module).__name__} has an encoder and a decoder, which are quantized one at a time. "
             "Pass module.get_encoder() and a batch of inputs to qk.quantize, or export each to ONNX yourself."
         )
-    is_single = not hasattr(config, "vision_config")
+    is_single = not config.is_encoder_decoder and not hasattr(config, "vision_config")
     if is_single and takes == "input_ids":
         ones = np.ones((2, 7), np.int64)
         # With nothing to hide, transformers would leave the mask out of the graph.

@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import quantkit as qk
+from quantkit.frontends.model_folder import open_model
 from tests.decoders import llama
 
 TOKENS = np.random.default_rng(0).integers(32, size=(2, 7))
@@ -48,3 +49,14 @@ def test_the_onnx_file_of_a_folder_takes_the_context_length_of_its_configuration
     assert {x.key: x.value for x in quantized.to_onnx().metadata_props}["context_length"] == "64"
     assert "float" not in {step.backend for step in qk.explain(quantized)}
     assert qk.compare(tmp_path, quantized, TOKENS).kl < 0.01
+
+
+def test_an_encoder_with_a_decoder_is_refused_with_a_remedy(torch, missing, tmp_path):
+    try:
+        import transformers
+    except ImportError:
+        missing("transformers", "needs transformers")
+    config = transformers.T5Config(vocab_size=16, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    with pytest.raises(qk.ModelError, match="get_encoder"):
+        open_model(tmp_path)
