@@ -16,6 +16,7 @@ from quantkit.data.prompts import to_be_given
 from quantkit.data.text_samples import read_samples
 from quantkit.data.text_tokenizer import Tokenizer, encode, load_tokenizer
 from quantkit.errors import DataError, OptionError
+from quantkit.graph.decoder import positions_of
 
 if TYPE_CHECKING:
     from quantkit.graph.tensors import Signature
@@ -48,7 +49,7 @@ class TextFile:
         """The batches under a model's input names, and at its length if it fixes one."""
         shapes = [kind.shape for kind in signature.inputs.values() if kind.shape and len(kind.shape) == 2]
         for batch in self._batches(next((n for _, n in shapes if isinstance(n, int)), None)):
-            batch["position_ids"] = np.maximum(batch["attention_mask"].cumsum(1) - 1, 0)
+            batch["position_ids"] = positions_of(batch["attention_mask"])
             yield {name: _for_input(name, batch, signature) for name in to_be_given(signature, batch)}
 
     def _batches(self, length: int | None) -> Iterator[dict[str, NDArray[Any]]]:

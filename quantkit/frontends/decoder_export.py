@@ -18,11 +18,15 @@ from quantkit.graph.opsets import DECODER_OPSET
 _BATCH, _NEW, _CACHED = 2, 3, 5
 
 
+def is_single_model(config: Any) -> bool:
+    """Whether it is neither an encoder with a decoder, nor a text model with a vision model."""
+    return not config.is_encoder_decoder and not hasattr(config, "vision_config")
+
+
 def is_causal_model(module: torch.nn.Module) -> bool:
     if not (isinstance(module, transformers.PreTrainedModel) and module.can_generate()):
         return False
-    is_single = not module.config.is_encoder_decoder and not hasattr(module.config, "vision_config")
-    return is_single and module.main_input_name == TOKENS
+    return is_single_model(module.config) and module.main_input_name == TOKENS
 
 
 def export_decoder(module: Any) -> Graph:

@@ -10,7 +10,7 @@ import transformers
 
 from quantkit.data.listing import some
 from quantkit.errors import ModelError
-from quantkit.frontends.decoder_export import export_decoder, is_causal_model
+from quantkit.frontends.decoder_export import export_decoder, is_causal_model, is_single_model
 from quantkit.frontends.torch_export import export_module
 from quantkit.graph.model import Graph
 
@@ -64,7 +64,7 @@ def _example(module: Any, picture_size: tuple[int, int] | None) -> dict[str, Any
             f"This {type(module).__name__} has an encoder and a decoder, which are quantized one at a time. "
             "Pass module.get_encoder() and a batch of inputs to qk.quantize, or export each to ONNX yourself."
         )
-    is_single = not config.is_encoder_decoder and not hasattr(config, "vision_config")
+    is_single = is_single_model(config)
     if is_single and takes == "input_ids":
         ones = np.ones((2, 7), np.int64)
         # With nothing to hide, transformers would leave the mask out of the graph.

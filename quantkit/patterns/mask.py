@@ -6,6 +6,7 @@ from quantkit.graph.attributes import clip_of
 from quantkit.graph.model import Graph, Node
 from quantkit.patterns.embedding import gathers_from_constant
 from quantkit.patterns.families import LINEAR, SHAPE_READERS, SOFTMAXES
+from quantkit.patterns.matching import dependent_tensors
 
 HUGE = 1e4
 """A constant as large as this is meant to hide or to outweigh, and is no weight."""
@@ -28,12 +29,7 @@ def nan_guarded(node: Node, graph: Graph) -> Node | None:
 
 def learned_tensors(graph: Graph) -> set[str]:
     """The tensors in whose values some weights have a part."""
-    learned = set[str]()
-    for node in graph:
-        passes_on = node.kind not in SHAPE_READERS and not learned.isdisjoint(node.reads)
-        if passes_on or node.kind in LINEAR or gathers_from_constant(node, graph):
-            learned.update(node.outputs)
-    return learned
+    return dependent_tensors(graph, lambda node: node.kind in LINEAR or gathers_from_constant(node, graph))
 
 
 def hiding_tensors(graph: Graph) -> set[str]:

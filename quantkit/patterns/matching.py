@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantkit.graph.model import Graph, Node
+from quantkit.patterns.families import SHAPE_READERS
 
 Fusable = Callable[[Node], bool]
 """Whether a node may become part of a pattern."""
@@ -47,3 +48,12 @@ def is_read_only_by(name: str, nodes: Container[Node], graph: Graph) -> bool:
 def is_shape_of(name: str, tensor: str, graph: Graph) -> bool:
     node = graph.producer(name, "Shape")
     return bool(node and node.inputs[0] == tensor and not node.get("start") and node.get("end") is None)
+
+
+def dependent_tensors(graph: Graph, is_source: Callable[[Node], bool]) -> set[str]:
+    """What the sources write, and the tensors that depend on its values, not only on its shape."""
+    found = set[str]()
+    for node in graph:
+        if (node.kind not in SHAPE_READERS and not found.isdisjoint(node.reads)) or is_source(node):
+            found.update(node.outputs)
+    return found

@@ -135,7 +135,7 @@ def measure(
         return _of_language_models(original, int8, readers, batches, comparison, progress)
     _check_interfaces(original, int8)
     totals = Totals(original, int8, output, labelled=truth is not None)
-    padding = PaddingSearch(original, lambda feed: _by_token(sessions["float"].run(feed)))
+    padding = PaddingSearch(original, lambda feed: _token_outputs(sessions["float"].run(feed)))
     for batch in batches:
         padding.add(batch.feed)
         exact, ours = (_as_arrays(session.run(batch.feed)) for session in sessions.values())
@@ -230,7 +230,7 @@ def _as_arrays(outputs: dict[str, Any]) -> dict[str, NDArray[Any]]:
     return {name: as_array(value) for name, value in outputs.items()}
 
 
-def _by_token(outputs: dict[str, Any]) -> dict[str, Any]:
+def _token_outputs(outputs: dict[str, Any]) -> dict[str, Any]:
     """Those that padding can be taken out of. Others, such as attention maps, may well change with it."""
     return {name: x for name, x in outputs.items() if isinstance(x, np.ndarray) and x.ndim == 3}
 

@@ -11,7 +11,8 @@ from quantkit.backends.operators import Op
 from quantkit.graph.model import Graph, Node
 from quantkit.patterns.activation import Chain, Chains
 from quantkit.patterns.blocks import has_block_weights
-from quantkit.patterns.families import ALIASES, DEQUANTIZE, QUANTIZERS, SHAPE_READERS
+from quantkit.patterns.families import ALIASES, DEQUANTIZE, QUANTIZERS
+from quantkit.patterns.matching import dependent_tensors
 from quantkit.patterns.sizes import ShapeTensors
 
 
@@ -84,13 +85,7 @@ class Context:
     @cached_property
     def after_quantizers(self) -> set[str]:
         """The tensors whose values depend on what a Q wrote."""
-        found: set[str] = set()
-        for node in self.graph:
-            if node.kind in QUANTIZERS or (
-                node.kind not in SHAPE_READERS and not found.isdisjoint(node.reads)
-            ):
-                found.update(node.outputs)
-        return found
+        return dependent_tensors(self.graph, lambda node: node.kind in QUANTIZERS)
 
     def is_dequantized(self, name: str) -> bool:
         """Whether a DQ makes the tensor, perhaps through a view."""
